@@ -99,6 +99,9 @@ class AttentionTemplate(Template[AttentionStage, AttentionConfig]):
         loads = any(term.reads and term.shape[-1:] not in ((), (1,)) for term in reachable([stage.score]))
         return AttentionConfig(stage.precision, *tile, 2, 1, tiles, self.is_warp_level, loads)
 
+    def _smallest(self, stage: AttentionStage) -> tuple[int, int, int]:
+        return self.heights[-1], self.lengths[-1], round_up(stage.count(stage.axes.depth), 16)
+
     def _fitting(self, stage: AttentionStage, card: ir.Target) -> list[AttentionConfig]:
         """The tiles that fit the card, the usual one first. No tile is much higher than the stage."""
         highest = min((height for height in self.heights if height >= stage.work.m), default=math.inf)
@@ -155,9 +158,8 @@ class AttentionTemplate(Template[AttentionStage, AttentionConfig]):
 
     def configure(self, stage: AttentionStage, context: Context) -> AttentionConfig:
         options, card = stage.node.options, context.typed.program.target
-        smallest = (self.heights[-1], self.lengths[-1], round_up(stage.count(stage.axes.depth), 16))
         usual = next((each.options.tile for each in self._fitting(stage, card)), None)
-        tile = options.tile or usual or smallest
+        tile = options.tile or usual or self._smallest(stage)
         check(stage.node, self._shape_rules(stage, tile))
         config = self._with_tile(stage, tile)
         stages = 3 if self.is_warp_level and 2 * config.shared_bytes(3) <= card.shared_bytes else 2

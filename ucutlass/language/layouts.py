@@ -12,7 +12,7 @@ RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "uns
 _CUTS = frozenset(
     {"slice", "narrow", "split", "split_with_sizes", "chunk", "tensor_split", "alias", "detach"}
 )
-VIEWS = RESHAPES | _CUTS | {"t", "transpose", "permute", "expand", "select", "unbind"}
+VIEWS = RESHAPES | _CUTS | {"t", "transpose", "permute", "expand", "select", "unbind", "unfold"}
 
 
 def contiguous(sizes: Sequence[int]) -> Strides:
@@ -84,4 +84,9 @@ def view_strides(
         del result[[*numbers, 0][0] % rank]
     elif name == "slice" and rank and len(op.args) == 5 and _numbers(op.args[4]):
         result[numbers[0] % rank] *= numbers[-1]
+    elif name == "unfold" and rank and numbers:
+        # A step that follows the sizes is taken to be the window's length.
+        axis, step = numbers[0] % rank, numbers[-1] if isinstance(op.args[-1], ir.Number) else wanted[-1]
+        result[axis] *= step
+        result.append(strides[axis])
     return tuple(result) if len(result) == len(wanted) else None

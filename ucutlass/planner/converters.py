@@ -103,13 +103,17 @@ def _reduction(op: str, a: Arguments) -> Value:
     return _kept(a, reduce(op, a["self"], a.get("dim")))
 
 
-def _total(op: str, a: Arguments) -> Value:
+def _summand(a: Arguments) -> Value:
     """A mask is counted in fp32, which is exact with room for larger sizes."""
     x = a["self"]
-    if x.dtype == "bool" and op == "sum":
-        require(volume([x.size(axis) for axis in axes_of(x, a.get("dim"))])[0] <= MOST_COUNTED)
-        x = cast(x, "f32")
-    return _kept(a, rewrites.total(op, x, a.get("dim")))
+    if x.dtype != "bool":
+        return x
+    require(volume([x.size(axis) for axis in axes_of(x, a.get("dim"))])[0] <= MOST_COUNTED)
+    return cast(x, "f32")
+
+
+def _total(op: str, a: Arguments) -> Value:
+    return _kept(a, rewrites.total(op, _summand(a) if op == "sum" else a["self"], a.get("dim")))
 
 
 def _extreme(name: str, a: Arguments) -> Any:
@@ -270,10 +274,8 @@ _MATMULS: dict[str, Converter] = {
 _REDUCTIONS: dict[str, Converter] = {
     **{op: partial(_reduction, op) for op in ("amax", "amin", "argmax", "argmin", "prod", "logsumexp")},
     **{op: partial(_total, op) for op in ("sum", "mean")},
-    **{
-        op: lambda a, op=op: reduce(op, a["self"], a["dim"])
-        for op in ("softmax", "log_softmax", "cumsum", "cumprod")
-    },
+    **{op: lambda a, op=op: reduce(op, a["self"], a["dim"]) for op in ("softmax", "log_softmax", "cumprod")},
+    "cumsum": lambda a: reduce("cumsum", _summand(a), a["dim"]),
     **{op: partial(_extreme, op) for op in ("max", "min")},
     "gather": _gather,
     "any": lambda a: _truth_of("amax", a),

@@ -19,6 +19,7 @@ from ucutlass.planner.algebra import (
     require,
     reshape,
     scale_and_shift,
+    stored,
 )
 from ucutlass.planner.aten import per_axis
 from ucutlass.planner.conv_norms import group_norm_by_planes
@@ -95,7 +96,8 @@ def batch_norm(a: Arguments, updates: list[Value]) -> Value:
         scale = scale_and_shift(call("rsqrt", call("add", variance, a["eps"])), weight)
         shift = scale_and_shift(call("mul", call("neg", mean), scale), shift=bias)
         return rewrites.scaled_and_shifted(x, scale, shift)
-    axes = [0, *range(2, x.rank)]
+    # One stage has no room for the parts of a concatenation beside the norm's own five tensors.
+    x, axes = stored(x) if x.joins else x, [0, *range(2, x.rank)]
     mean, variance = reduce("mean", x, axes), reduce("var", x, axes)
     for name, now in (("running_mean", mean), ("running_var", reduce("var", x, axes, 1))):
         if running := a[name]:

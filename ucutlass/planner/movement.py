@@ -26,9 +26,6 @@ from ucutlass.planner.indexing import ABOVE, BELOW, fitted, picked, positions
 from ucutlass.planner.sizes import ONE, Shape, Size, new_size, padded, volume
 from ucutlass.planner.values import Given, Value
 
-# More parts than one stage reads are joined in two rounds, and more than this by PyTorch.
-MOST_PARTS = MAX_TENSORS**2
-
 
 def _replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
     """`axis` counts from the end."""
@@ -56,8 +53,7 @@ def _extended(parts: Sequence[Value], axis: int) -> Sequence[Value]:
 
 def concatenated(given: Sequence[Value], axis: int, dtype: str) -> Value:
     parts = _extended(given, axis) if len(given) > MAX_TENSORS else given
-    require(len(parts) <= MOST_PARTS)
-    if len(parts) > MAX_TENSORS:
+    while len(parts) > MAX_TENSORS:
         rounds = (parts[at : at + MAX_TENSORS] for at in range(0, len(parts), MAX_TENSORS))
         parts = [stored(concatenated(some, axis, dtype)) if some[1:] else some[0] for some in rounds]
     first, others = parts[0], joined(*(_replaced(part.shape, axis, ONE) for part in parts))
@@ -162,6 +158,16 @@ def _repeat_interleave(a: Given) -> Value:
         x, shape, lambda axis, own: combined("floor_divide", own, times) if axis == along else own
     )
     return _marked(result, "repeat_interleave", [x], along)
+
+
+def _diff(a: Given) -> Value:
+    (along,), parts = axes_of(a["self"], a["dim"]), [a[k] for k in ("prepend", "self", "append") if a[k]]
+    require(a["n"] == 1 and a.dtype != "bool")
+    x = concatenated(parts, along, a.dtype) if parts[1:] else a["self"]
+    shape = _replaced(x.shape, along, sized(_last(x, along)))
+    own = positions(x, shape)
+    later = picked(x, _replaced(own, along, combined("add", own[along], 1)))
+    return fitted(call("sub", later, picked(x, own)), shape, a.dtype)
 
 
 def _reflected(index: Value, last: Value) -> Value:
@@ -304,6 +310,7 @@ MOVEMENTS: dict[str, Callable[[Given], Any]] = {
     "stack": _stack,
     "flip": _flip,
     "roll": _roll,
+    "diff": _diff,
     "repeat_interleave": _repeat_interleave,
     "arange": _arange,
     "linspace": _linspace,

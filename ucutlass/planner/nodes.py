@@ -91,7 +91,7 @@ def _variant_if_last_use(node: Node) -> Any:
         return None
     if any(user is not node and (_aliases(user) or user > node) for user in target.users):
         return None
-    if any(dtype_of(operand) != dtype_of(node) for operand in node.all_input_nodes):
+    if any(dtype_of(operand) not in (dtype_of(node), "bool") for operand in node.all_input_nodes):
         return None
     return out_of_place(node.target)
 

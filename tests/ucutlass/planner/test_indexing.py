@@ -57,6 +57,12 @@ CASES = {
         for mode in ("reflect", "replicate", "circular")
     },
     "roll": ("x.roll((1, -3), (0, 2)) + x.flip(0, 1) * x.roll(K // 2, -1)", {"x": "BMK"}, 1),
+    "diff": (
+        "x.diff(dim=0), (i.diff(prepend=i[:, :1] - 1) != 1).cumsum(-1)",
+        {"x": "MK", "i": "int64 MK"},
+        2,
+    ),
+    "windows": ("x.unfold(1, 3, 2).sum(-1) + 1", {"x": "BMK"}, 1),
     "flat roll": ("x.roll(5)", {"x": "MK"}, 1),
     "repeat": ("x.repeat(2, 1, 3).repeat_interleave(2, 1).tile(2)", {"x": "MK"}, 2),
     "nearest": (

@@ -1,7 +1,14 @@
 """The attention stage on wgmma and TMA. Its logic is in sm90_attention.cuh."""
 
 from ucutlass.codegen.attention import AttentionTemplate
-from ucutlass.codegen.attention_config import PANELS, AttentionConfig, Tiles, operand_bytes, widest_panel
+from ucutlass.codegen.attention_config import (
+    MOST_VALUES,
+    PANELS,
+    AttentionConfig,
+    Tiles,
+    operand_bytes,
+    widest_panel,
+)
 from ucutlass.language.kinds.attention import AttentionStage
 from ucutlass.language.precisions import PRECISIONS
 
@@ -18,11 +25,13 @@ class Sm90Attention(AttentionTemplate):
     heights, lengths = (128, 64), (128, 96, 64, 32)
 
     def accepts(self, stage: AttentionStage) -> bool:
-        """It leaves few rows and keys in pages to the kernel on mma.sync."""
+        """Few rows, keys in pages, and what no tile has the registers for go to the kernel on mma.sync."""
         mode, tile = PRECISIONS[stage.precision], stage.node.options.tile
         fits = mode.parts == 1 or stage.count(stage.axes.width) <= MOST_PROMOTED
         has_rows = (tile[0] if tile else stage.work.m) > FEW_ROWS
-        return mode.on_tensor_cores and fits and has_rows and not stage.node.table
+        if not (mode.on_tensor_cores and fits and has_rows) or stage.node.table:
+            return False
+        return self._with_tile(stage, self._smallest(stage)).held_values <= MOST_VALUES
 
     def tiles(self, precision: str, depth: int, width: int) -> Tiles:
         """Keys take whole panels, which TMA fills with zeros. In bf16x3 a panel of values holds one part."""

@@ -6,6 +6,7 @@ It needs transformers and torchvision, and downloads nothing. Without a GPU it u
 """
 
 import argparse
+import copy
 import importlib
 import os
 import sys
@@ -19,49 +20,64 @@ from torch.utils._pytree import tree_leaves
 import ucutlass
 
 BATCHES = (2, 3)
-Made = tuple[nn.Module, Callable[[int], dict[str, Tensor]]]
+NEW_TOKENS = 3
+# A model, its inputs for a batch size, and how a result is had from the two.
+Made = tuple[nn.Module, Callable[[int], Tensor], Callable[[Any, Tensor], Tensor]]
 
 
-def _language_model(name: str, **sizes: int) -> Made:
+def _first_result(model: nn.Module, x: Tensor) -> Tensor:
+    return tree_leaves(model(x))[0]
+
+
+def _generated(model: Any, tokens: Tensor) -> Tensor:
+    """The logits of each greedy step, with a KV cache."""
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "use_cache": True}
+    return torch.stack(model.generate(tokens, max_new_tokens=NEW_TOKENS, pad_token_id=0, **options).logits)
+
+
+def _language_model(name: str, head: str, **sizes: int) -> Made:
     library: Any = importlib.import_module("transformers")
     config = getattr(library, f"{name}Config")(vocab_size=96, bos_token_id=0, eos_token_id=0, **sizes)
     config.use_cache = False
-    return getattr(library, f"{name}Model")(config), lambda batch: {
-        "input_ids": torch.randint(96, (batch, 20))
-    }
+    run = _first_result if head == "Model" else _generated
+    return getattr(library, name + head)(config), lambda batch: torch.randint(1, 96, (batch, 20)), run
 
 
-def _resnet_block() -> Made:
-    block = importlib.import_module("torchvision.models.resnet").BasicBlock(16, 16)
-    for norm in (block.bn1, block.bn2):
-        for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-            nn.init.uniform_(vector, 0.5, 1.5)
-    return block, lambda batch: {"x": torch.randn(batch, 16, 9, 9)}
+def _resnet() -> Made:
+    model = importlib.import_module("torchvision.models").resnet18(num_classes=10)
+    for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
+        for vector in (norm.weight, norm.running_var):
+            nn.init.uniform_(vector, 0.5, 1.5)  # type: ignore[arg-type]
+        for vector in (norm.bias, norm.running_mean):
+            nn.init.uniform_(vector, -0.5, 0.5)  # type: ignore[arg-type]
+    return model, lambda batch: torch.randn(batch, 3, 40, 40), _first_result
 
 
+_LLAMA = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 MODELS: dict[str, Callable[[], Made]] = {
-    "gpt2": lambda: _language_model("GPT2", n_layer=2, n_embd=32, n_head=4, n_positions=32),
-    "llama": lambda: _language_model(
-        "Llama",
-        num_hidden_layers=2,
-        hidden_size=32,
-        intermediate_size=48,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-    ),
-    "resnet": _resnet_block,
+    "gpt2": lambda: _language_model("GPT2", "Model", n_layer=2, n_embd=32, n_head=4, n_positions=32),
+    "llama": lambda: _language_model("Llama", "Model", **_LLAMA),
+    "generate": lambda: _language_model("Llama", "ForCausalLM", **_LLAMA),
+    "resnet": _resnet,
 }
 
 
 def matches(name: str, precision: str, device: str) -> bool:
     torch.manual_seed(0)
-    model, draw = MODELS[name]()
-    ours = torch.compile(model.eval().to(device), backend="ucutlass", options={"precision": precision})
+    model, draw, run = MODELS[name]()
+    ours = copy.deepcopy(model.eval().to(device))
+    ours.compile(backend="ucutlass", options={"precision": precision})
     verdicts = []
     for batch in BATCHES:
-        inputs = {key: tensor.to(device) for key, tensor in draw(batch).items()}
+        x = draw(batch).to(device)
         with torch.no_grad():
-            result, expected = (tree_leaves(side(**inputs))[0] for side in (ours, model))
+            result, expected = (run(side, x) for side in (ours, model))
         placed = ucutlass.placements()
         launches = sum(each.launches for each in placed)
         verdicts.append(launches > 0 and torch.allclose(result, expected, rtol=1e-4, atol=1e-4))

@@ -60,6 +60,15 @@ class Step:
         return all(count in (1, size, -(-size // SCALED_GROUP)) for size, count in axes)
 
     @property
+    def matches_of_source(self) -> set[tuple[int, int]]:
+        """The axes that equal one of the stored values'. The meta device does not check that they fit."""
+        if self.op.removesuffix("_") not in ("index_add", "index_put"):
+            return set()
+        *others, source = self.operands
+        sizes = list(enumerate(size for shape in others for size in shape))
+        return {(axis, at) for axis, own in enumerate(source) for at, size in sizes if own == size}
+
+    @property
     def work(self) -> int:
         elements = sum(map(math.prod, self.results))
         if self.op in MATMULS:
@@ -110,6 +119,10 @@ class ShapeTrace:
         """Whether it is the same computation, with no dimension grown or cut to 1, and alignments kept."""
         return (
             full.same_computation(self)
+            and all(
+                a.matches_of_source <= b.matches_of_source
+                for a, b in zip(full.steps, self.steps, strict=True)
+            )
             and all(new == old or 1 < new < old for old, new in size_pairs(full.shapes, self.shapes))
             and all(old % 8 == new % 8 for old, new in size_pairs(full._read_shapes(), self._read_shapes()))
         )

@@ -100,6 +100,15 @@ def gather(a: Given) -> Value:
     return _read(a, a["self"], _elementwise(a["self"], a["dim"], a["index"]))
 
 
+def _take_along(a: Given) -> Value:
+    """A gather whose index broadcasts with the other axes, and wraps around its own, as in PyTorch."""
+    require(a["dim"] is not None)
+    x, (axis,) = a["self"], axes_of(a["self"], a["dim"])
+    indices = positions(x, x.shape)
+    indices[axis] = _checked(call("remainder", a["indices"], count(x, x.size(axis))))
+    return _read(a, x, indices)
+
+
 class Write(NamedTuple):
     """What an op stores in its first argument, and where. `op` is one of the language's stores."""
 
@@ -179,6 +188,7 @@ def _into_copy(write: Callable[[Given], Write]) -> Callable[[Given], Value]:
 LOOKUPS: dict[str, Callable[[Given], Any]] = {
     "embedding": lambda a: _read(a, a["weight"], _along(a["weight"], 0, a["indices"])),
     "index_select": lambda a: _read(a, a["self"], _rows(a)),
+    "take_along_dim": _take_along,
     "index": lambda a: _read(a, a["self"], _advanced(a["self"], a["indices"])),
     **{name: _into_copy(write) for name, write in WRITES.items()},
 }

@@ -193,3 +193,10 @@ def test_what_cannot_be_replayed_takes_the_shrunken_values(make):
     pools = sample_values(problem, seed=1)
     assert pools["fc.weight"].std() == pytest.approx(0.3, rel=0.05)
     assert 0.1 < (pools["x"] == 0).float().mean() < 0.9
+
+
+@pytest.mark.parametrize("forward", ["x[0].index_add(0, x[1], x[2])", "x[0].index_put((x[1],), x[2])"])
+def test_stored_rows_shrink_with_their_indices_and_their_table(make, forward):
+    inputs = "[torch.zeros(1024, 4096), torch.randint(0, 1024, (8192,)), torch.rand(8192, 4096)]"
+    small = shrink(make(forward=forward, inputs=inputs, arguments="2, 2"))
+    assert small.model()(*small.inputs()).numel() < 2**20

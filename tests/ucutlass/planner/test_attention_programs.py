@@ -133,3 +133,14 @@ def test_heads_that_no_template_holds_go_to_the_better_estimate(batch, length, d
     x = torch.empty(batch, 4, length, 512, dtype=dtype, device="meta")
     typed = lower(plan_graph(torch.export.export(Model(), (x,))).program).typed
     assert list(typed.torch_ops) == left and len(typed.of_kind(GemmStage)) == 2 * (not left)
+
+
+def test_wide_fp32_heads_with_a_bias_get_the_kernel_that_has_registers_for_them():
+    inputs = (*torch.empty(3, 2, 4, 64, 128), torch.empty(64, 64))
+    module = type(
+        "Model",
+        (torch.nn.Module,),
+        {"forward": lambda _, q, k, v, m: torch.nn.functional.scaled_dot_product_attention(q, k, v, m)},
+    )()
+    lowered, stage = attention_in(plan_graph(torch.export.export(module, inputs, strict=False)))
+    assert stage.precision == "bf16x3" and lowered.typed.torch_ops == ()

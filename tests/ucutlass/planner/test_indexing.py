@@ -94,6 +94,17 @@ CASES = {
         1,
     ),
     "gather": ("x.gather(1, i) + x.gather(0, i)", {"x": "MK", "i": "int64 BC"}, 1),
+    "take along": (
+        "x.take_along_dim(i, 1), x.take_along_dim(99 * i[:1] - 1, -1)",
+        {"x": "MK", "i": "int64 MC"},
+        2,
+    ),
+    "mask filled in place": (
+        "h = torch.zeros_like(x); h.masked_fill_(y > 0, -9.0); (x + h[None]).softmax(-1)",
+        {"x": "MK", "y": "MK"},
+        1,
+    ),
+    "stack of many": ("torch.stack([x, y] * 33)", {"x": "MK", "y": "MK"}, 11),
     "gather at a reduction": ("i.gather(1, x.argmax(1, True))", {"x": "MK", "i": "int64 MK"}, 1),
     "index_select": ("x.index_select(1, i).index_select(0, i[0])", {"x": "BMK", "i": "int64 N"}, 2),
     "advanced": (

@@ -280,3 +280,8 @@ def test_attention_runs_in_chunks_where_its_scores_are_too_large(monkeypatch, op
 @pytest.mark.parametrize("seed", range(25))
 def test_a_random_module_agrees_with_its_program(seed):
     assert agreed_plan(**random_module(seed)).program.statements
+
+
+def test_a_batch_norm_in_training_follows_a_concatenation_of_many():
+    source = "layer(nn.BatchNorm1d, 4 * K)(torch.cat([w, x, y, z], 1))"
+    assert not fallback_ops(agreed_plan(source, training=True, **dict.fromkeys("wxyz", "MK")))

@@ -32,7 +32,15 @@ def _first_result(model: nn.Module, x: Tensor) -> Tensor:
 def _generated(model: Any, tokens: Tensor) -> Tensor:
     """The logits of each greedy step, with a KV cache."""
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "use_cache": True}
-    return torch.stack(model.generate(tokens, max_new_tokens=NEW_TOKENS, pad_token_id=0, **options).logits)
+    return torch.stack(
+        model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=NEW_TOKENS,
+            pad_token_id=0,
+            **options,
+        ).logits
+    )
 
 
 def _language_model(name: str, head: str, **sizes: int) -> Made:

@@ -15,8 +15,8 @@ from ucutlass.backend.compiled_partition import Choices, CompiledPartition
 from ucutlass.backend.fast_paths import DECOMPOSITIONS
 from ucutlass.backend.partition import ops_of, partition
 from ucutlass.backend.placement import Placement, record, warn_once
-from ucutlass.backend.size_ranges import DependsOnSizes, Sizes, Symbols, Traces, is_near, probes
-from ucutlass.planner.nodes import function_of
+from ucutlass.backend.size_ranges import DependsOnSizes, Range, Sizes, Symbols, Traces, ranges_around
+from ucutlass.planner.nodes import arguments_of, function_of
 from ucutlass.runtime.devices import device_for
 
 MAX_PLANS = 64
@@ -57,6 +57,13 @@ def why_eager(arguments: Sequence[Any]) -> str:
     return "" if kind == "cuda" or (kind == "cpu" and os.environ.get("UCUTLASS_EMULATE") == "1") else NO_GPU
 
 
+def _has_a_value_for_each_key(node: fx.Node) -> bool:
+    """export does not check this of attention, and so lets sizes pass that the model cannot run at."""
+    if function_of(node) != "scaled_dot_product_attention":
+        return True
+    return len({arguments_of(node)[name].meta["val"].shape[-2] for name in ("key", "value")}) == 1
+
+
 def _with_partitions(
     source: fx.GraphModule, traces: Traces, weights: Set[fx.Node], device: torch.device, choices: Choices
 ) -> fx.GraphModule:
@@ -92,8 +99,8 @@ class CompiledGraph:
         self.eager, self.choices, self.symbols = module, choices, Symbols(module.graph)
         # By the arguments' sizes, or by the reason for which the graph stays with PyTorch.
         self.plans: dict[object, Callable[..., Any]] = {}
-        # Each plan for a range, after the sizes and the floats that it was made for.
-        self.ranges: list[tuple[Sizes, list[Any], Callable[..., Any]]] = []
+        # Each plan for a range, after that range and the floats that it was made for.
+        self.ranges: list[tuple[Range, list[Any], Callable[..., Any]]] = []
         self.placeholders = module.graph.find_nodes(op="placeholder")
         # torch.compile passes a float that may change as a tensor, and reads it back with item().
         self.numbers = [
@@ -123,23 +130,26 @@ class CompiledGraph:
         if not (sizes := self.symbols.sizes(values)):
             return None
         floats = [value for value in values if isinstance(value, float)]
-        for planned, own, function in self.ranges:
-            if own == floats and is_near(sizes, planned):
+        for served, own, function in self.ranges:
+            if own == floats and served.holds(sizes):
                 return function
-        for others in probes(sizes) if len(self.ranges) < MAX_PLANS else ():
-            # export's errors have no common base.
-            with contextlib.suppress(Exception):
-                exports = [self._export(self.symbols.arguments_at(each, values)) for each in others]
-                traced = [self._export(values), *exports]
-                break
-        else:
-            traced = []
-        with contextlib.suppress(DependsOnSizes):
-            if traced:
-                self.ranges.append((sizes, floats, self._planned(values, traced, [sizes, *others])))
+        for wanted in ranges_around(sizes) if len(self.ranges) < MAX_PLANS else ():
+            with contextlib.suppress(DependsOnSizes):
+                self.ranges.append((wanted, floats, self._for_range(wanted, values)))
                 return self.ranges[-1][-1]
         self.symbols.places = {}
         return None
+
+    def _for_range(self, wanted: Range, values: Sequence[Any]) -> Callable[..., Any]:
+        for others in wanted.probes():
+            try:
+                exports = [self._export(self.symbols.arguments_at(each, values)) for each in others]
+                traced = [self._export(values), *exports]
+            except Exception:  # export's errors have no common base.
+                continue
+            if all(map(_has_a_value_for_each_key, (node for each in exports for node in each.graph.nodes))):
+                return self._planned(values, traced, [wanted.planned, *others])
+        raise DependsOnSizes
 
     def _fall_back(self, reason: str, warn: bool = False) -> Callable[..., Any]:
         if warn:

@@ -84,29 +84,43 @@ class Symbols:
         return list(map(moved, arguments, self.forms))
 
 
-def probes(sizes: Sizes) -> Iterator[tuple[Sizes, Sizes]]:
-    """Pairs of other sizes to trace at. No two symbols change in the same proportion, or by the same step."""
-    primes = [sympy.prime(2 + at) for at in range(2 * len(sizes))]
-    changes: tuple[Callable[[int, int], int], ...] = (
-        lambda size, prime: size + 8 * prime,
-        # A model may refuse larger sizes, as where it slices a table of positions.
-        lambda size, prime: prime + 10 * (prime == size),
-    )
-    for change in changes:
-        first, second = (
-            {
-                name: change(size, prime)
-                for (name, size), prime in zip(sizes.items(), primes[at::2], strict=True)
-            }
-            for at in (0, 1)
+@dataclass(frozen=True)
+class Range:
+    """The sizes near those that were `planned`, in which each symbol equals its leader."""
+
+    planned: Sizes
+    leaders: Mapping[str, str]
+
+    def holds(self, sizes: Sizes) -> bool:
+        return all(
+            size == sizes[self.leaders[name]] and size / RANGE <= self.planned[name] <= RANGE * size
+            for name, size in sizes.items()
         )
-        yield first, second
+
+    def probes(self) -> Iterator[list[Sizes]]:
+        """Pairs of other sizes to trace at. No two leaders change in one proportion, or by the same step."""
+        primes = {name: 2 + 2 * at for at, name in enumerate(dict.fromkeys(self.leaders.values()))}
+        changes: tuple[Callable[[int, int], int], ...] = (
+            lambda size, prime: size + 8 * prime,
+            # A model may refuse larger sizes, as where it slices a table of positions.
+            lambda size, prime: prime + 10 * (prime == size),
+        )
+        for change in changes:
+            yield [
+                {
+                    name: change(size, sympy.prime(primes[self.leaders[name]] + at))
+                    for name, size in self.planned.items()
+                }
+                for at in (0, 1)
+            ]
 
 
-def is_near(sizes: Sizes, planned: Sizes) -> bool:
-    return all(
-        planned[name] <= RANGE * size and size <= RANGE * planned[name] for name, size in sizes.items()
-    )
+def ranges_around(sizes: Sizes) -> Iterator[Range]:
+    """The widest first. A model may need two symbols to be equal, as the lengths of its two caches are."""
+    yield Range(sizes, {name: name for name in sizes})
+    leaders = {size: name for name, size in sizes.items()}
+    if len(leaders) < len(sizes):
+        yield Range(sizes, {name: leaders[size] for name, size in sizes.items()})
 
 
 @dataclass(frozen=True)

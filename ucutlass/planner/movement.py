@@ -71,7 +71,10 @@ def concatenated(given: Sequence[Value], axis: int, dtype: str) -> Value:
 
 
 def _cat(a: Given) -> Value:
-    parts = a["tensors"]
+    """An empty part adds nothing, whatever its rank. A KV cache starts as one."""
+    parts = [part for part in a["tensors"] if volume(part.shape)[0]]
+    if len(parts) == 1:
+        return cast(parts[0], a.dtype, copy=True)
     return rewrites.shifted_scan(parts, a["dim"]) or concatenated(
         parts, axes_of(parts[0], a["dim"])[0], a.dtype
     )

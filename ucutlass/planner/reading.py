@@ -142,7 +142,8 @@ class GraphReader:
 
     def fits(self, node: Node) -> bool:
         """Whether a stage can hold the node's tensors, and is allowed to."""
-        tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in results_of(each)]
+        operands = [tensor for each in node.all_input_nodes for tensor in results_of(each)]
+        tensors = [*results_of(node), *(t for t in operands if t.numel() or function_of(node) != "cat")]
         fits = all(t.numel() and t.dim() <= MAX_RANK and t.dtype not in _TORCH_ONLY for t in tensors)
         return fits and bool(results_of(node)) and node.name not in self.subgraph.kept
 

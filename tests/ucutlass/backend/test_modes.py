@@ -166,3 +166,19 @@ def test_training_follows_eager_step_by_step(device):
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-4)
     assert [bool(each.program) for each in ucutlass.placements()] == [True, True]
+
+
+def test_a_cache_that_starts_empty_and_grows_leaves_nothing_to_pytorch(simulated):
+    def step(x, keys, values):
+        keys, values = torch.cat([keys, x.tanh()], -2), torch.cat([values, x], -2)
+        return torch.nn.functional.scaled_dot_product_attention(x, keys, values), keys, values
+
+    ours, caches = torch.compile(step, backend="ucutlass", options=FP32), torch.empty(2, 0).unbind()
+    for _ in range(9):
+        x = torch.randn(2, 3, 1, 16)
+        with torch.no_grad():
+            result, expected = ours(x, *caches), step(x, *caches)
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+        caches = result[1:]
+    placed = ucutlass.placements()
+    assert len(placed) < 5 and all(each.launches and not each.torch_ops for each in placed)

@@ -4,7 +4,8 @@
 // makes the results r, r + s, ..., from those taps that land on an element of the input and not between two.
 #pragma once
 
-#include "access.cuh"
+#include "call.cuh"
+#include "divisor.cuh"
 #include "guarded_stores.cuh"
 #include "loads.cuh"
 #include "scalar.cuh"

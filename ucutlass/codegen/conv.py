@@ -71,10 +71,11 @@ def channel_sizes(conv: ConvStage, inputs: int, outputs: int, groups: int) -> It
     yield TestSize("a second block of output channels", conv.shape[1:2], groups * outputs)
 
 
-def mainloop_sizes(conv: ConvStage, config: TileConfig) -> Iterator[TestSize]:
+def mainloop_sizes(conv: ConvStage, config: TileConfig, rows: int = 0) -> Iterator[TestSize]:
+    """`rows` are those of a tile, if blocks join to make it taller than their own."""
     batch, _, *lengths = conv.shape
     yield from channel_sizes(conv, config.k_per_tile, config.tile[1], conv.groups)
-    yield TestSize("a second tile of positions", (batch, *lengths), config.tile[0] * conv.phases)
+    yield TestSize("a second tile of positions", (batch, *lengths), (rows or config.tile[0]) * conv.phases)
     for path, count in config.mainloop_paths():
         yield TestSize(
             path, (conv.channels,), conv.groups * config.k_per_tile * (count // conv.taps_per_phase)

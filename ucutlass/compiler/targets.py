@@ -15,7 +15,7 @@ _EVERYWHERE = (*sm80.TEMPLATES, *portable.TEMPLATES)
 TARGETS = [
     Target("sm_90a", frozenset({(9, 0)}), (*sm90.TEMPLATES, *portable.TEMPLATES), limits=sm90.LIMITS),
     Target("sm_80", frozenset({(8, 0), (8, 6), (8, 7), (8, 9)}), _EVERYWHERE, has_ptx=True),
-    Target("sm_100a", frozenset({(10, 0)}), (*sm100.TEMPLATES, *_EVERYWHERE)),
+    Target("sm_100a", frozenset({(10, 0)}), (*sm100.TEMPLATES, *portable.TEMPLATES)),
     Target("sm_120a", frozenset({(12, 0)}), _EVERYWHERE),
 ]
 

@@ -46,6 +46,13 @@ struct Pixel {
   bool exists;
 };
 
+// Takes three indices off a number, the last first.
+__device__ __forceinline__ void take_indices(Divisor<uint32_t> const (&sizes)[3], uint32_t& number,
+                                             int (&at)[3]) {
+#pragma unroll
+  for (int a = 2; a >= 0; --a) at[a] = sizes[a].take(number);
+}
+
 // tensors: the result as [batch, channels, D, H, W], the input, the weights, then the epilogue's operands.
 // sizes: batch, groups, a group's input and output channels, the input's D, H, W and the result's; then
 // whether it is transposed, how many spatial axes and operands there are, and each axis's Axis.
@@ -86,6 +93,11 @@ struct ConvShape {
 
   __host__ __device__ int phase_count() const { return phases[0].value * phases[1].value * phases[2].value; }
 
+  // Those of one phase, in all images. They are the rows of an implicit GEMM.
+  int64_t position_count() const {
+    return int64_t(batch) * positions[0].value * positions[1].value * positions[2].value;
+  }
+
   // One that does not exist gets the place of one that does, so that the epilogue may load from it.
   __device__ __forceinline__ Pixel pixel(int image, int const (&position)[3], int const (&phase)[3]) const {
     bool exists = image < batch;
@@ -101,6 +113,12 @@ struct ConvShape {
     int const channels = groups * outputs;
     return {stored, image * channels * area() + within, (image * area() + within) * channels,
             image * channels, exists};
+  }
+
+  __device__ __forceinline__ Pixel pixel_of_row(uint32_t row, int const (&phase)[3]) const {
+    int position[3];
+    take_indices(positions, row, position);
+    return pixel(row, position, phase);
   }
 
   __device__ __forceinline__ int64_t area() const { return int64_t(output[0]) * output[1] * output[2]; }
@@ -144,12 +162,5 @@ struct ConvShape {
     }
   }
 };
-
-// Takes three indices off a number, the last first.
-__device__ __forceinline__ void take_indices(Divisor<uint32_t> const (&sizes)[3], uint32_t& number,
-                                             int (&at)[3]) {
-#pragma unroll
-  for (int a = 2; a >= 0; --a) at[a] = sizes[a].take(number);
-}
 
 }  // namespace ucutlass

@@ -25,14 +25,14 @@ struct Turn {
   }
 };
 
-// Each thread has its own, and calls only the functions of its role.
-template <class Config>
+// Each thread has its own, and calls only the functions of its role. A k-tile has TileBytes of K.
+template <class Config, int TileBytes = kTileBytes>
 struct Sm100Mainloop {
   static constexpr int kBlocks = Config::kBlocks, kM = Config::kM, kN = Config::kN, kStages = Config::kStages;
   static constexpr int kStrips = kM / kStripRows, kLoadingWarp = 8, kMultiplyingWarp = 9, kThreads = 384;
   static constexpr int kSetColumns = kN > 128 ? 256 : kN > 64 ? 128 : kN;
-  using A = OperandTile<Config, kM, Config::kKMajorA>;
-  using B = OperandTile<Config, kN / kBlocks, Config::kKMajorB>;
+  using A = OperandTile<Config, kM, Config::kKMajorA, TileBytes>;
+  using B = OperandTile<Config, kN / kBlocks, Config::kKMajorB, TileBytes>;
   using Cores = TensorCores<Config>;
   using Sum = std::conditional_t<Config::kKind == MmaKind::kI8, int, float>;
 
@@ -87,7 +87,7 @@ struct Sm100Mainloop {
     char const* const from = shared.stages[stage.index];
     uint64_t const a = A::descriptor(from), b = B::descriptor(from + A::kBytes);
 #pragma unroll
-    for (int step = 0; step < kTileBytes / kStepBytes; step += Config::kSplit ? 2 : 1) {
+    for (int step = 0; step < TileBytes / kStepBytes; step += Config::kSplit ? 2 : 1) {
       Cores::multiply(sums, a + step * A::kStep, b + step * B::kStep, adds || step);
       if constexpr (Config::kSplit) {
         Cores::multiply(sums, a + step * A::kStep, b + (step + 1) * B::kStep, true);

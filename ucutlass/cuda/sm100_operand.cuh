@@ -12,16 +12,16 @@
 
 namespace ucutlass {
 
-// The bytes of K in a k-tile, and in one tcgen05.mma.
+// The bytes of K in a usual k-tile, and in one tcgen05.mma.
 constexpr int kTileBytes = 128, kStepBytes = 32;
 
 // A K-major tile is one swizzled panel. Any other is cut across its rows into panels, whose lines run along
 // those rows and are as long as a swizzle.
-template <class Config, int Rows, bool KMajor>
+template <class Config, int Rows, bool KMajor, int TileBytes = kTileBytes>
 struct OperandTile {
-  static constexpr int kSize = Config::kElementBytes, kDepth = kTileBytes / kSize, kBytes = Rows * kTileBytes;
-  static constexpr int kPitch = KMajor ? kTileBytes : std::gcd(128, Rows * kSize);
-  static constexpr int kPanelRows = KMajor ? Rows : kPitch / kSize, kPanelBytes = kPanelRows * kTileBytes;
+  static constexpr int kSize = Config::kElementBytes, kDepth = TileBytes / kSize, kBytes = Rows * TileBytes;
+  static constexpr int kPitch = KMajor ? TileBytes : std::gcd(128, Rows * kSize);
+  static constexpr int kPanelRows = KMajor ? Rows : kPitch / kSize, kPanelBytes = kPanelRows * TileBytes;
   // What a descriptor gains from one tcgen05.mma to the next.
   static constexpr int kStep = (KMajor ? kStepBytes : kStepBytes / kSize * kPitch) / 16;
 

@@ -89,11 +89,8 @@ __global__ void __launch_bounds__(Sm80Tile<Config>::kThreads) sm80_conv(Sm80Conv
   for (int down = 0; down < Tile::kWarpM / 16; ++down) {
     Pixel pixels[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t image = top + Tile::top() + down * 16 + half * 8 + threadIdx.x % 32 / 4;
-      take_indices(shape.positions, image, position);
-      pixels[half] = shape.pixel(image, position, phase);
-    }
+    for (int half = 0; half < 2; ++half)
+      pixels[half] = shape.pixel_of_row(top + Tile::top() + down * 16 + half * 8 + threadIdx.x % 32 / 4, phase);
     shape.template store<Function, typename Config::Output, Tile::kWarpN / 2>(product.sums[down][0], pixels,
                                                                               first, end);
   }
@@ -110,8 +107,7 @@ struct Sm80Conv {
     p.row_bytes = Config::kElementBytes *
                   (Config::kSplit ? 2 * kSplitBlock * blocks_for(shape.inputs, kSplitBlock) : shape.inputs);
     p.pitch = blocks_for(p.row_bytes, 16) * 16;
-    int64_t positions = shape.batch;
-    for (auto const& along : shape.positions) positions *= along.value;
+    int64_t const positions = shape.position_count();
     if (positions > INT32_MAX - Config::kM) return cudaErrorInvalidValue;
     p.tiles_m = Divisor<uint32_t>::of(blocks_for(positions, Config::kM));
     p.tiles_n = Divisor<uint32_t>::of(blocks_for(shape.outputs, Config::kN));

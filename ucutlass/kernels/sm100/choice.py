@@ -4,32 +4,19 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ucutlass.codegen.template import MARGIN
-from ucutlass.codegen.tiles import (
-    DEFAULT_PROMOTION,
-    STEPS_WITHOUT_PROMOTION,
-    given,
-    mma_steps,
-    swizzled_ks,
-)
-from ucutlass.gpus import GPUS, Gpu
-from ucutlass.kernels.sm100.config import PAIR, SINGLE, WIDTHS, Problem, Sm100Config, config_rules
+from ucutlass.codegen.tiles import given, mma_steps, swizzled_ks
+from ucutlass.gpus import Gpu
+from ucutlass.kernels.sm100.config import Problem, Sm100Config, config_rules
 from ucutlass.kernels.sm100.cost import gemm_cost
+from ucutlass.kernels.sm100.mainloop import TYPICAL, WIDTHS, clusters, most_usual_best, usual_promotion
 from ucutlass.language import ir
 
-TYPICAL = GPUS["b200"]
 # A part of K that is shorter is not worth its partial sums.
 LEAST_K_TILES = 4
 
 
 def is_legal(problem: Problem, config: Sm100Config, card: ir.Target) -> bool:
     return all(rule.holds for rule in config_rules(problem, config, card))
-
-
-def _promotion(problem: Problem) -> int:
-    """These tensor cores keep as many bits of a sum in fp8 as in bf16."""
-    most = STEPS_WITHOUT_PROMOTION["bf16" if problem.precision == "fp8" else problem.precision]
-    return DEFAULT_PROMOTION * (mma_steps(problem.precision, problem.k) > most)
 
 
 def _splits(problem: Problem, config: Sm100Config, card: ir.Target) -> set[int]:
@@ -44,9 +31,11 @@ def configs(problem: Problem, options: ir.Options, card: ir.Target) -> Iterator[
     # The estimate does not know of spills.
     widths = [n for n in WIDTHS if n <= 128 or not problem.is_crowded]
     tiles = [(m, n, swizzled_ks(problem.precision)[0]) for m in (128, 64) for n in widths]
-    promotion = given(options.promotion, _promotion(problem))
+    promotion = given(
+        options.promotion, usual_promotion(problem.precision, mma_steps(problem.precision, problem.k))
+    )
     for tile in [options.tile] if options.tile else tiles:
-        for cluster in [options.cluster] if options.cluster else [PAIR] * (tile[0] == 128) + [SINGLE]:
+        for cluster in clusters(options, tile[0]):
             config = Sm100Config(problem.precision, tile, 0, promotion, cluster, 1)
             config = replace(config, stages=given(options.stages, config.fitting_stages(card)))
             splits = sorted(_splits(problem, config, card)) if options.split is None else [options.split]
@@ -55,10 +44,9 @@ def configs(problem: Problem, options: ir.Options, card: ir.Target) -> Iterator[
 
 @functools.lru_cache(maxsize=4096)
 def default_config(problem: Problem, options: ir.Options, card: ir.Target, gpu: Gpu = TYPICAL) -> Sm100Config:
-    """The most usual of those with about the best estimate. If none is legal, its errors say why."""
-    every, gpu = list(configs(problem, options, card)), replace(gpu, sms=card.sms)
-    seconds = {
-        each: gemm_cost("", problem, each, gpu).seconds for each in every if is_legal(problem, each, card)
-    }
-    near = MARGIN * min(seconds.values(), default=0)
-    return next((each for each in seconds if seconds[each] <= near), every[0])
+    gpu = replace(gpu, sms=card.sms)
+    return most_usual_best(
+        list(configs(problem, options, card)),
+        lambda each: is_legal(problem, each, card),
+        lambda each: gemm_cost("", problem, each, gpu).seconds,
+    )

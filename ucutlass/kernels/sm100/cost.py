@@ -1,15 +1,14 @@
 """The estimated time and traffic of a B200's GEMM."""
 
-from ucutlass.codegen.cost import LOAD_LATENCY_S, StageCost, dram_time, largest, launch_time, overlapped
+from ucutlass.codegen.cost import StageCost, dram_time, launch_time, overlapped
 from ucutlass.codegen.epilogue_cost import LANES
 from ucutlass.codegen.gemm import share_beside_triangles
 from ucutlass.codegen.gemm_results import STRIP_ROWS
-from ucutlass.codegen.tiles import MMA_K_BYTES, ceil_div, mma_steps, tensor_rate
+from ucutlass.codegen.tiles import ceil_div
 from ucutlass.gpus import Gpu
 from ucutlass.kernels.sm100.config import Problem, Sm100Config
+from ucutlass.kernels.sm100.mainloop import busy_time, k_tile_time
 
-# The bytes that shared memory gives in a cycle. Tensor memory is assumed to give as many.
-ON_CHIP_RATE = 128
 # From sm100_gemm.cuh: the rows of the tiles that run together, and the sums that a lane of the second kernel
 # has in flight.
 BAND_ROWS, SUMS_IN_FLIGHT = 2048, 128
@@ -40,21 +39,6 @@ def _dram_bytes(problem: Problem, config: Sm100Config, gpu: Gpu) -> float:
     return batches * operands + problem.batches * (problem.loaded + problem.stored)
 
 
-def _k_tile_time(config: Sm100Config, gpu: Gpu, loaded: float, busy_sms: int) -> tuple[float, str]:
-    """A block loads these bytes for it. A tile of 64 rows takes the tensor cores as long as one of 128."""
-    (m, n, _), rates, hertz = config.tile, gpu.rates, gpu.clock_ghz * 1e9
-    products = 2 * 128 * n * config.k_per_tile * config.mode.products
-    read = mma_steps(config.precision, config.k_per_tile) * (m + n // config.blocks) * MMA_K_BYTES
-    times = {
-        "tensor cores": products / tensor_rate(gpu, config.precision, on_tcgen05=True),
-        "shared memory": read / ON_CHIP_RATE / hertz,
-        "L2": loaded * max(busy_sms / gpu.sms / rates.l2_bytes, 1 / rates.sm_bytes) / hertz,
-        "load latency": LOAD_LATENCY_S / (config.stages - 1),
-    }
-    # Overlap is never perfect, so of two compute-bound configurations the one that loads less wins.
-    return max(times.values()) + 0.05 * times["L2"], largest(times)
-
-
 def _epilogue_cycles(problem: Problem, gpu: Gpu) -> float:
     """One SM's, for each element of the product."""
     moved = (problem.loaded + problem.stored) / (problem.m * problem.n)
@@ -72,31 +56,25 @@ def _adding_time(problem: Problem, config: Sm100Config, gpu: Gpu) -> float:
 
 
 def gemm_cost(name: str, problem: Problem, config: Sm100Config, gpu: Gpu) -> StageCost:
-    (down, across), hertz, is_split = config.tile_counts(problem), gpu.clock_ghz * 1e9, config.split > 1
+    (down, across), is_split = config.tile_counts(problem), config.split > 1
     tiles, k_tiles = problem.batches * down * across, config.k_tiles(problem)
     blocks = tiles * config.split * config.blocks
     waves = ceil_div(tiles * config.split, gpu.sms // config.blocks)
     # A tile loads no rows beyond an operand's end.
     lines = problem.m / down + problem.n / across
     loaded = lines / config.blocks * config.tile[2] * config.element_bytes
-    k_tile_s, limit = _k_tile_time(config, gpu, loaded, min(blocks, gpu.sms))
+    k_tile_s, limit = k_tile_time(config, gpu, loaded, min(blocks, gpu.sms))
     # The busiest SM decides, and it has a whole tile at least.
-    mainloop_s = ceil_div(k_tiles, config.split) * max(_share(problem, config), 1 / waves) * k_tile_s
-
+    depth = ceil_div(k_tiles, config.split) * max(_share(problem, config), 1 / waves)
     elements = min(config.tile[0], problem.m / down) * problem.n / across
-    taking_s = 4 * config.tile[0] * config.tile[1] / ON_CHIP_RATE / hertz
     each = 4 / gpu.rates.sm_bytes if is_split else _epilogue_cycles(problem, gpu)
-    epilogue_s = taking_s + elements * each / hertz
-    # The tensor cores fill both sets of sums during an epilogue, and then wait for it.
-    run_s = min(mainloop_s, config.promotion / config.k_per_tile * k_tile_s or mainloop_s)
-    tile_s = max(mainloop_s * max(1, taking_s / run_s) + max(0, epilogue_s - 2 * run_s), epilogue_s)
-    busy_s = LOAD_LATENCY_S + mainloop_s + (waves - 1) * tile_s + epilogue_s
+    busy_s, waits_for_epilogue = busy_time(config, gpu, waves, k_tile_s, depth, elements * each)
 
     partials = is_split * 4 * config.split * problem.batches * problem.m * problem.n
     dram_bytes = _dram_bytes(problem, config, gpu) + 2 * partials * (partials > gpu.l2_bytes / 3)
     operands = tiles * lines * _row_bytes(problem, config) * _share(problem, config)
     l2_bytes = operands + 2 * partials + problem.batches * (problem.loaded + problem.stored)
-    on_chip = "epilogue" if epilogue_s > mainloop_s else limit
+    on_chip = "epilogue" if waits_for_epilogue else limit
     seconds, limit = overlapped({on_chip: busy_s, "DRAM": dram_time(dram_bytes, gpu)}, gpu)
     return StageCost(
         name=name,

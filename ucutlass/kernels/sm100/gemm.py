@@ -8,7 +8,6 @@ from ucutlass.codegen.rules import check
 from ucutlass.codegen.scalar_function import flag
 from ucutlass.codegen.source import CudaTemplate
 from ucutlass.codegen.template import EMULATED_SMS, Context, Rounding, TestSize
-from ucutlass.codegen.tiles import mma_k
 from ucutlass.gpus import Gpu
 from ucutlass.kernels.sm100.choice import configs, default_config, is_legal
 from ucutlass.kernels.sm100.config import Sm100Config, config_rules, option_rules, problem_of
@@ -16,15 +15,6 @@ from ucutlass.kernels.sm100.cost import gemm_cost
 from ucutlass.language import ir
 from ucutlass.language.kinds.gemm import GemmStage
 from ucutlass.language.precisions import PRECISIONS
-
-# The kind of tcgen05.mma for each element, and its format as CuTe names it.
-KINDS = {
-    "f32": ("kTf32", "F16F32Format::TF32"),
-    "f16": ("kF16", "F16F32Format::F16"),
-    "bf16": ("kF16", "F16F32Format::BF16"),
-    "e4m3": ("kF8", "MXF8F6F4Format::E4M3"),
-    "i8": ("kI8", "S8Format::INT8"),
-}
 
 
 class Sm100Gemm(GemmTemplate[Sm100Config]):
@@ -54,20 +44,13 @@ class Sm100Gemm(GemmTemplate[Sm100Config]):
         return config.strip(gemm.window)
 
     def instantiate(self, gemm: GemmStage, config: Sm100Config, layouts: Layouts) -> GemmKernel:
-        (m, n, _), (kind, format) = config.tile, KINDS[config.mode.element]
         triangles = (
             f"kTriangle{x} = Triangle::{TRIANGLES[shape]}"
             for x, shape in zip("ABD", gemm.triangles, strict=True)
         )
-        members = f"""  static constexpr MmaKind kKind = MmaKind::{kind};
-  static constexpr auto kFormat = cute::UMMA::{format};
-  static constexpr int kElementBytes = {config.element_bytes};
+        members = f"""{config.members}
   static constexpr bool kKMajorA = {flag(layouts.k_major[0])}, kKMajorB = {flag(layouts.k_major[1])};
-  static constexpr bool kSplit = {flag(config.mode.parts == 2)}, kKeepsIntegers = {flag(gemm.keeps_integers)};
-
-  static constexpr int kM = {m}, kN = {n}, kBlocks = {config.blocks};
-  static constexpr int kStages = {config.stages}, kSharedBytes = {config.shared_bytes};
-  static constexpr int kPromoteTiles = {config.promotion // config.k_per_tile};
+  static constexpr bool kKeepsIntegers = {flag(gemm.keeps_integers)};
   static constexpr bool kHasPartials = {flag(config.split > 1)}, kGrouped = {flag(gemm.node.groups)};
   static constexpr Triangle {", ".join(triangles)};
 
@@ -82,15 +65,14 @@ class Sm100Gemm(GemmTemplate[Sm100Config]):
         return 1 + (config.split > 1)
 
     def rounding(self, stage: GemmStage, config: Sm100Config) -> Rounding:
-        """As docs/emulator.md has it for tcgen05.mma. The parts of K are ignored, and only err less."""
-        return Rounding(config.precision, 25, mma_k(config.precision), config.promotion)
+        """The parts of K are ignored, and only err less."""
+        return config.rounding
 
     def test_sizes(self, stage: GemmStage, config: Sm100Config) -> Iterator[TestSize]:
-        parts, workers = min(config.split, EMULATED_SMS), EMULATED_SMS // config.blocks
+        parts = min(config.split, EMULATED_SMS)
         yield from tile_sizes(stage, config.rows, config.tile[1])
         for path, count in (("a second k-tile", 1), *config.mainloop_paths()):
             yield TestSize(path, (stage.k_dim,), count * config.k_per_tile * parts)
-        # With promotion, a tile takes both sets of sums in turn. Without it, the third tile reuses the first.
-        path, tiles = ("a block's second tile", 1) if config.promotion else ("a block's third tile", 2)
+        path, tiles = config.reuse_of_sums()
         across = parts * (2 if stage.n > config.tile[1] else 1)
-        yield TestSize(path, (*stage.batch, *stage.rows), config.rows * (tiles * workers // across))
+        yield TestSize(path, (*stage.batch, *stage.rows), config.rows * (tiles // across))

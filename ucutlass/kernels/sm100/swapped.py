@@ -3,9 +3,10 @@
 import math
 
 from ucutlass.codegen.swapped.template import SwappedGemm
-from ucutlass.kernels.sm100.choice import TYPICAL, default_config, is_legal
+from ucutlass.kernels.sm100.choice import default_config, is_legal
 from ucutlass.kernels.sm100.config import problem_of
 from ucutlass.kernels.sm100.cost import gemm_cost
+from ucutlass.kernels.sm100.mainloop import TYPICAL
 from ucutlass.language import ir
 from ucutlass.language.kinds.gemm import GemmStage
 

@@ -52,6 +52,9 @@ def _fitting_stages(config: Sm90Config) -> int:
 def _rules(conv: ConvStage, config: Sm90Config) -> Iterator[Rule]:
     (m, n, k), ks = config.tile, swizzled_ks(config.precision)
     yield size_rule(conv)
+    message = "a convolution has with_cluster on sm_100a, and the target is sm_90a"
+    hint = "remove it: this kernel has with_tile, with_schedule, with_stages and with_promotion"
+    yield Rule("cluster", conv.node.options.cluster is None, message, hint)
     yield Rule("schedule", config.schedule != "swapped", "only a gemm can be swapped", "use pingpong")
     message = "phases differ in their K, which pingpong cannot take"
     yield Rule("schedule tile", config.cooperates or conv.phases == 1, message, "use cooperative")

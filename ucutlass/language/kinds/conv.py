@@ -29,7 +29,7 @@ DIRECT_PRODUCTS = 128
 # The floats of weights that the direct kernel keeps in shared memory, and so the most taps in fp32.
 DIRECT_WEIGHTS = 8192
 # The options that only one algorithm has.
-OWN_OPTIONS = {"box": ("box", "channels", "split"), "im2col": ("tile", "schedule", "stages")}
+OWN_OPTIONS = {"box": ("box", "channels", "split"), "im2col": ("tile", "cluster", "schedule", "stages")}
 
 
 @dataclass(frozen=True)
@@ -259,7 +259,7 @@ def type_conv(scope: Scope, stage: Conv) -> ConvStage:
 KIND = Kind(
     heads=("conv", "conv_transpose"),
     operands='NAME "," NAME',
-    options=("precision", "algorithm", "box", "channels", "tile", "schedule", "stages", "promotion", "split"),
+    options=("precision", "algorithm", "promotion", *OWN_OPTIONS["box"], *OWN_OPTIONS["im2col"]),
     build=lambda head, results, x, w, **rest: Conv(results, x, w, head != "conv", **rest),
     type=type_conv,
 )

@@ -88,15 +88,13 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(autouse=True)
 def card(request, monkeypatch):
-    """With --card, a product keeps only the options that change its result, and emulators are that card."""
+    """With --card, a product keeps only its precision, output and algorithm, and emulators are that card."""
 
     def portable(statement):
         if not isinstance(statement, Gemm | Conv):
             return statement
-        return replace(
-            statement,
-            options=ir.Options(precision=statement.options.precision, output=statement.options.output),
-        )
+        kept = {name: getattr(statement.options, name) for name in ("precision", "output", "algorithm")}
+        return replace(statement, options=ir.Options(**kept))
 
     def for_card(program, gpu=None):
         if gpu not in (None, find_gpu(card)):

@@ -16,8 +16,8 @@ from ucutlass.compiler.lowering import lower
 
 pytestmark = pytest.mark.kernel
 
-PHASED = ".with_precision(tf32).with_tile(256, 64, 32).with_schedule(cooperative)"
-PINGPONG = ".with_precision(bf16x3).with_tile(128, 32, 32).with_schedule(pingpong)"
+PHASED = ".with_precision(tf32).with_algorithm(im2col).with_tile(256, 64, 32).with_schedule(cooperative)"
+PINGPONG = ".with_precision(bf16x3).with_algorithm(im2col).with_tile(128, 32, 32).with_schedule(pingpong)"
 DIRECT = ".with_algorithm(direct)"
 LIMITS = {PHASED: 6e-4, PINGPONG: 1e-5, DIRECT: 1e-6}
 

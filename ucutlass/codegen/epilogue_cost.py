@@ -29,7 +29,8 @@ def _merges(gemm: GemmStage, term: Term) -> float:
     state = "Sum" if term.op == "var" and gemm.window > 1 else REDUCTIONS[term.op].state
     step = SHUFFLE * STATES[state] / 4 + flops_of([term])
     if term in gemm.reductions:
-        return 3 * step / 2 if gemm.axis == -2 else 0
+        # A lane merges 7 states for the 16 sums of a span, and selects three times for each word of one.
+        return 7 * (step + 3 * STATES[state] / 4) / 16 if gemm.axis == -2 else 0
     lanes = min(4, gemm.window // 2)
     return math.log2(lanes) * step * lanes / gemm.window
 

@@ -162,27 +162,45 @@ struct RowReduction {
   }
 };
 
-// One partial result for each column of a span.
+// One partial result for each column of a span. Eight lanes have states of the same columns. At each step, two
+// of them trade halves of theirs and merge, so that few states stay in registers, and all lanes store.
 template <class State, int Span>
 struct ColumnReduction {
-  State states[Span / 4];
+  static constexpr int kCount = Span / 4, kKept = kCount > 8 ? kCount / 8 : 1;
+  State states[kCount];
 
   __device__ __forceinline__ ColumnReduction(Columns<Span> span, Values<float, Span, 1> const& x) {
 #pragma unroll
     for (int i = 0; i < Span / 2; ++i) {
       if (span.place.has(span.row(i))) states[i / 4 * 2 + i % 2].add(x[i]);
     }
+    trade<kCount, 4>();
+  }
+
+  template <int Count, int Step>
+  __device__ __forceinline__ void trade() {
+    if constexpr (Count == 1 || Step == 32) {
+      merge_lanes<32 / Step, Step>(states[0]);
+    } else {
+      bool const is_later = threadIdx.x & Step;
 #pragma unroll
-    for (State& state : states) merge_lanes<8, 4>(state);
+      for (int s = 0; s < Count / 2; ++s) {
+        State const even = states[2 * s], odd = states[2 * s + 1];
+        State const other = from_lane(is_later ? State(even) : State(odd), threadIdx.x % 32 ^ Step);
+        states[s] = is_later ? State(other) : State(even);
+        states[s].merge(is_later ? State(odd) : State(other));
+      }
+      trade<Count / 2, 2 * Step>();
+    }
   }
 
   template <class Read>
   __device__ __forceinline__ void store(Columns<Span> span, Matrices tensor, Read read) const {
     float* const line = line_of<float>(tensor, span.place, span.place.row / kStripRows);
 #pragma unroll
-    for (int s = 0; s < Span / 4; ++s) {
-      int const column = span.column(s / 2 * 4 + s % 2);
-      if (threadIdx.x % 32 < 4 && column < span.place.columns) line[column] = read(states[s].closed());
+    for (int s = 0; s < kKept; ++s) {
+      int const own = 8 * s + threadIdx.x % 32 / 4, column = span.column(0) + own / 2 * 8 + own % 2;
+      if (own < kCount && column < span.place.columns) line[column] = read(states[s].closed());
     }
   }
 };

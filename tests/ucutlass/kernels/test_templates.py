@@ -25,6 +25,7 @@ EXAMPLES = {
     "Sm80Swapped": ("a100-sxm", FEW_ROWS.format("e4m3", 512, 4096)),
     "Sm100Swapped": ("b200", FEW_ROWS.format("bf16", 512, 4096)),
     "Sm100Gemm": ("b200", GEMM.format("")),
+    "Sm100Conv": ("b200", CONV.format(".with_precision(tf32).with_algorithm(im2col)")),
     "Sm90Gemm": ("h100-sxm", GEMM.format("")),
     "Sm90Conv": (
         "h100-sxm",

@@ -1,9 +1,10 @@
 """Builds seeded random convolutions, with random prologues and epilogues, and compares them with float64.
 
-    python -m experiments.random_convolutions [--seeds FIRST END] [--gpu NAME] [--separable]
+    python -m experiments.random_convolutions [--seeds FIRST END] [--gpu NAME] [--separable | --im2col]
 
 Each runs on the emulator at two sizes. The exit status is 1 if one is wrong, spills or serialises its wgmma.
 With --separable, each is a pointwise convolution whose prologue starts with a depthwise one.
+With --im2col, each runs on that kernel and not on the box kernel, in a random one of its configurations.
 """
 
 import argparse
@@ -14,8 +15,12 @@ from typing import NamedTuple
 import torch
 
 import ucutlass
-from ucutlass.gpus import DEFAULT_GPU
+from ucutlass.compiler.lowering import lower
+from ucutlass.compiler.targets import for_gpu
+from ucutlass.gpus import DEFAULT_GPU, find_gpu
 from ucutlass.language.kinds.conv_geometry import SpatialAxis
+from ucutlass.language.printer import format_program
+from ucutlass.tuning.tuner import candidates
 
 # The relative error of each precision, with room for the cancellation of a softmax.
 LIMITS = {"fp32": 5e-6, "bf16x3": 5e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2}
@@ -57,6 +62,7 @@ class Drawn(NamedTuple):
     has_prologue: bool
     batch: int
     is_separable: bool = False
+    algorithm: str = "box"
 
     def shapes(self, batch: int, lengths: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         groups, inputs, outputs = self.channels
@@ -104,7 +110,7 @@ input x: {self.dtype}[{listed(source)}] {self.layouts[0]}
 param w: {self.dtype}{list(shapes["w"])} param b: f32{list(shapes["b"])} param s: f32{list(shapes["s"])}
 {f"param d: {self.dtype}{list(shapes['d'])}" if self.is_separable else ""}
 {", ".join(types)} = conv{"_transpose" * self.axes[0].transposed}(x, w){geometry}.groups({self.channels[0]})
-    .with_precision({self.precision}).with_algorithm(box)
+    .with_precision({self.precision}).with_algorithm({self.algorithm})
     {prologue and f"{prologue}>> convolve(it)"} {steps}
 return {", ".join(names)}"""
 
@@ -148,6 +154,32 @@ def draw_separable(seed: int) -> Drawn:
     )
 
 
+def draw_im2col(seed: int) -> Drawn:
+    drawn, rng = draw(seed), random.Random(f"im2col {seed}")
+    return drawn._replace(
+        name=rng.choice(["pointwise", "residual"]),
+        precision="bf16x3" if drawn.precision == "fp32" else drawn.precision,
+        dtype="f32" if drawn.precision == "fp32" else drawn.dtype,
+        channels=(
+            rng.choice([1, 1, 2, 3]),
+            rng.choice([3, 8, 13, 40, 72]),
+            rng.choice([5, 37, 70, 150, 270]),
+        ),
+        has_prologue=False,
+        algorithm="im2col",
+    )
+
+
+def _tuned(drawn: Drawn, gpu: str) -> str:
+    """The box kernel's program as it is, and im2col's with any options that the tuner would try."""
+    if drawn.algorithm == "box":
+        return drawn.program
+    card = find_gpu(gpu)
+    offered = candidates(lower(for_gpu(ucutlass.parse(drawn.program), card)), card)
+    tiled = [each for each in offered if each.stages[0].options.tile]
+    return format_program(random.Random(drawn.program).choice(tiled))
+
+
 def worst_error(
     drawn: Drawn, kernel: ucutlass.Kernel, batch: int, lengths: tuple[int, ...], device: str = "cpu"
 ) -> float:
@@ -175,7 +207,7 @@ def worst_error(
 
 def outcome(drawn: Drawn, gpu: str) -> str:
     try:
-        kernel = ucutlass.compile(drawn.program, emulator=ucutlass.Emulator(gpu=gpu), gpu=gpu)
+        kernel = ucutlass.compile(_tuned(drawn, gpu), emulator=ucutlass.Emulator(gpu=gpu), gpu=gpu)
     except ucutlass.ProgramError as error:
         return f"refused: {error.message}"
     sizes = (3, drawn.lengths), (1, tuple(length + 1 for length in drawn.lengths))
@@ -190,10 +222,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 40), metavar=("FIRST", "END"))
     parser.add_argument("--gpu", default=DEFAULT_GPU)
-    parser.add_argument("--separable", action="store_true")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--separable", dest="draw", action="store_const", const=draw_separable, default=draw)
+    kinds.add_argument("--im2col", dest="draw", action="store_const", const=draw_im2col)
     flags, failures = parser.parse_args(), 0
     for seed in range(*flags.seeds):
-        drawn = draw_separable(seed) if flags.separable else draw(seed)
+        drawn = flags.draw(seed)
         failures += (found := outcome(drawn, flags.gpu)).startswith("FAILED")
         print(f"{seed} ({drawn.name}, {len(drawn.axes)}-d, {drawn.precision}): {found}", flush=True)
     return int(failures > 0)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import ucutlass
 from ucutlass.compiler.lowering import headers, lower
@@ -180,3 +181,88 @@ def test_an_option_that_the_b200_lacks_is_a_located_error(options, words):
     with pytest.raises(ucutlass.ProgramError, match=words) as refusal:
         lowered(product(options))
     assert (refusal.value.span.line, refusal.value.span.column) == (2, 17)
+
+
+@pytest.mark.wide
+def test_a_result_with_the_mean_and_variance_of_its_columns_does_not_spill():
+    steps = ".along(0).with_output(f32) >> z = it + 100 >> m = mean(z) >> v = var(z) >> z"
+    kernel = emulated(product(steps, m=8192, n=8192).replace("\ny =", "\ny, m, v =") + ", m, v")
+    assert "kN = 256" in "".join(kernel.sources.values())
+    assert not any(each.spill_bytes or each.stack_bytes for each in kernel.resources)
+    x, w = torch.randn(299, 70).bfloat16(), torch.randn(277, 70).bfloat16()
+    z = x.double() @ w.double().T + 100
+    found = [each.double() for each in kernel(x, params={"w": w})]
+    exact = [z, z.mean(0, keepdim=True), z.var(0, correction=0, keepdim=True)]
+    torch.testing.assert_close(found, exact, rtol=1e-5, atol=0)
+
+
+def convolution(options="", inputs=64, outputs=128, layout="channels_last"):
+    return f"""ucutlass 1 input x: f32[B=64, C={inputs}, H=56, W=56] {layout} \
+param w: f32[N={outputs}, C, 3, 3]
+y: f32[B, N, H, W] = conv(x, w){options}.with_precision(tf32).padding(1) >> relu(it)\nreturn y"""
+
+
+def upsampling():
+    """A pair, phases of unequal depth, promotion, and k-tiles of 64 bytes, the last half empty."""
+    return """ucutlass 1 input x: bf16[B=5, C=48, H=9, W=9] channels_last
+    param w: bf16[C, N=100, 3, 3] param b: f32[N, 1, 1]
+    y: f32[B, N, P=17, Q=17] = conv_transpose(x, w).stride(2).padding(1)
+        .with_tile(128, 64, 32).with_cluster(2, 1).with_stages(3).with_promotion(96)
+        >> relu(it + b) return y"""
+
+
+def test_a_convolution_runs_on_tcgen05_and_im2col_tma_and_moves_the_estimated_bytes():
+    program = lowered(upsampling())
+    stage, emulator = program.stages["y"], ucutlass.Emulator(gpu="b200")
+    (folder,) = build_all([program.builds[stage.kernel]], headers())
+    ptx = (folder / "kernel.ptx").read_text()
+    assert "tcgen05.mma.cta_group::2" in ptx and ".im2col.cta_group::2" in ptx and "mma.sync" not in ptx
+    kernel = ucutlass.compile(program.program, emulator=emulator)
+    assert not any(each.spill_bytes or each.stack_bytes for each in kernel.resources)
+
+    x = torch.randn(5, 48, 9, 9).bfloat16().to(memory_format=torch.channels_last)
+    params = {"w": torch.randn(48, 100, 3, 3).bfloat16(), "b": torch.randn(100, 1, 1)}
+    exact = F.conv_transpose2d(x.double(), params["w"].double(), stride=2, padding=1) + params["b"]
+    result = kernel(x, params=params)
+    torch.testing.assert_close(result.double(), exact.relu(), rtol=0, atol=1e-4)
+    assert emulator.counts.tma_bytes + result.nbytes == pytest.approx(stage.cost(B200).l2_bytes, rel=0.02)
+
+
+def test_a_convolution_gets_the_kernel_with_the_better_estimate():
+    def template(**sizes):
+        chosen, box, im2col = (
+            lowered(convolution(options, **sizes)).stages["y"]
+            for options in ("", ".with_algorithm(box)", ".with_algorithm(im2col)")
+        )
+        assert chosen.config == min(box, im2col, key=lambda each: each.cost(B200).seconds).config
+        return type(chosen.template).__name__
+
+    assert (template(), template(inputs=3, outputs=16, layout="")) == ("Sm100Conv", "BoxConv")
+
+
+def test_every_candidate_of_a_convolution_can_be_spelled_out_and_read_back():
+    programs = [each for each in candidates(lowered(convolution()), B200) if each.stages[0].options.tile]
+    assert len(set(programs)) > 20
+    for program in programs:
+        assert lowered(format_program(program)).configs["y"].options == program.stages[0].options
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "words"),
+    [
+        ("b200", ".with_schedule(pingpong)", "sm_100a has with_tile, with_cluster, with_stages and"),
+        ("b200", ".with_tile(256, 64, 32)", "no 256x64x32 tile"),
+        ("b200", ".with_tile(0, 0, 0)", "no 0x0x0 tile"),
+        ("b200", ".with_tile(128, 64, 64)", "a k of 32 or 16 or 8"),
+        ("b200", ".with_cluster(2, 1).with_tile(64, 64, 32)", "no 2x1 cluster"),
+        ("b200", ".with_cluster(2, 1).with_algorithm(box)", "box kernel has no with_cluster"),
+        ("b200", ".with_stages(1)", "2 to 16 stages"),
+        ("b200", ".with_promotion(100).with_algorithm(im2col)", "whole number of k-tiles"),
+        ("h100-sxm", ".with_cluster(2, 1)", "with_cluster on sm_100a"),
+        ("a100-sxm", ".with_cluster(2, 1)", "the target is sm_80"),
+    ],
+)
+def test_an_option_that_a_convolution_lacks_is_a_located_error(gpu, options, words):
+    with pytest.raises(ucutlass.ProgramError, match=words) as refusal:
+        lowered(convolution(options), GPUS[gpu])
+    assert (refusal.value.span.line, refusal.value.span.column) == (2, 32)

@@ -10,7 +10,7 @@ from ucutlass.codegen.cost import StageCost
 from ucutlass.codegen.rules import check
 from ucutlass.codegen.source import CudaTemplate
 from ucutlass.codegen.template import Context, Rounding, TestSize
-from ucutlass.codegen.tiles import given, mma_steps, swizzled_ks
+from ucutlass.codegen.tiles import given, mma_steps, round_up, swizzled_ks
 from ucutlass.gpus import Gpu
 from ucutlass.kernels.sm100.conv_cost import ConvProblem, conv_cost, conv_problem
 from ucutlass.kernels.sm100.mainloop import (
@@ -25,6 +25,7 @@ from ucutlass.kernels.sm100.mainloop import (
 )
 from ucutlass.language import ir
 from ucutlass.language.kinds.conv import ConvStage
+from ucutlass.language.precisions import PRECISIONS
 from ucutlass.language.stages import Typed
 
 HINT = "remove it: a convolution on sm_100a has with_tile, with_cluster, with_stages and with_promotion"
@@ -36,7 +37,9 @@ def _configs(problem: ConvProblem, options: ir.Options, card: ir.Target) -> Iter
     widths = [n for n in WIDTHS if n < problem.outputs + WIDTHS[-1]] or WIDTHS
     steps = problem.taps_per_phase * mma_steps(precision, problem.inputs)
     promotion = given(options.promotion, usual_promotion(precision, steps))
-    tiles = [(m, n, k) for m, k, n in itertools.product((128, 64), swizzled_ks(precision), widths)]
+    channels = problem.inputs * PRECISIONS[precision].parts
+    depths = sorted(swizzled_ks(precision), key=lambda k: round_up(channels, k))
+    tiles = [(m, n, k) for m, k, n in itertools.product((128, 64), depths, widths)]
     for tile in [options.tile] if options.tile else tiles:
         for cluster in clusters(options, tile[0]):
             config = MainloopConfig(precision, tile, 0, promotion, cluster)

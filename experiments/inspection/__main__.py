@@ -22,7 +22,8 @@ from experiments.inspection.figures import Launch, launches_of
 from kernelbench_tasks.problem import load_problem
 from sol.cost import stage_costs
 from ucutlass.compiler.lowering import lower
-from ucutlass.gpus import Gpu
+from ucutlass.errors import InputError
+from ucutlass.gpus import Gpu, find_gpu
 from ucutlass.language.parser import parse
 
 MOST_NAMED = 8
@@ -88,6 +89,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return status
 
     state, found = read_sweep(options.out), dict[str, list[Finding]]()
+    if (gpu := find_gpu(state.identity["gpu"])).arch != "sm_90a":
+        hint = f"run python -m experiments.inspection.tensor_cores --sweep {options.out}"
+        raise InputError(f"these checks are of Hopper's kernels, and the sweep is for {gpu.name}", hint)
     kernels, problems = list[dict[str, Any]](), list[dict[str, Any]]()
     for row in (row for entry in state.entries if not entry.repeat and (row := state.row(entry))["program"]):
         name = row["key"] if row["level"] is None else f"{row['level']}:{row['name'].partition('_')[0]}"

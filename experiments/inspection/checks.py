@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from experiments.inspection.figures import Launch
+from experiments.inspection.figures import Launch, is_compute_bound
 from ucutlass.codegen.cost import LOAD_LATENCY_S, launch_time
 from ucutlass.compiler.lowering import Lowered
 from ucutlass.gpus import Gpu
@@ -102,7 +102,7 @@ def _fills(launch: Launch, gpu: Gpu) -> tuple[bool, str]:
 
 
 def _tensor_cores(launch: Launch, gpu: Gpu) -> tuple[bool, str] | None:
-    if launch.cost.limit in ("DRAM", "launch", "too few threads"):
+    if not is_compute_bound(launch.cost):
         return None
     return launch.uses_wgmma_and_tma, _first(
         (_is_in_fp32(launch), "a group has so few channels that a tensor-core tile would be mostly padding"),

@@ -20,7 +20,10 @@ SM_THREADS, SM_BLOCKS, SM_REGISTERS = 2048, 32, 65536
 SYSTEM_SHARED_BYTES = 1024
 _SLOW_INSTRUCTION = re.compile(r"\b((?:div|rem)\.[su]\d+(?=[^;]*,\s*%\w+;)|(?:div|sqrt|rcp)\.rn\.f\d+)")
 _PRECISE_CALL = re.compile(r"\b(?:exp|expm1|log|log1p|tanh|erf|pow|sin|cos)f(?=\()")
-_PIPELINE = re.compile(r"wgmma\.mma_async|cp\.async\.bulk\.tensor\.\dd\.shared")
+_TMA_LOAD = r"cp\.async\.bulk\.tensor\.\dd(?:\.im2col)?(?:\.cta_group::\d)?\.shared"
+_PIPELINE = re.compile(rf"wgmma\.mma_async|tcgen05\.mma|{_TMA_LOAD}")
+# The instruction that reaches the peak of an architecture's tensor cores, where that is not mma.sync.
+OWN_MMA = {"sm_90a": "wgmma", "sm_100a": "tcgen05.mma"}
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,20 @@ class Launch:
         return self.profile.shared_conflicts / max(1, self.profile.shared_passes) if self.profile else None
 
 
+def mma_of(ptx: str) -> str:
+    return next((name for name in (*OWN_MMA.values(), "mma.sync") if f"{name}." in ptx), "CUDA cores")
+
+
+def has_tma(ptx: str) -> bool:
+    return bool(re.search(_TMA_LOAD, ptx))
+
+
+def is_compute_bound(cost: StageCost) -> bool:
+    return cost.limit not in ("DRAM", "launch", "too few threads")
+
+
 def _pipeline_loops(ptx: str) -> Iterator[str]:
-    """The innermost loops with a wgmma or a TMA load. A first k-tile may stand before its loop."""
+    """The innermost loops with a product or a TMA load. A first k-tile may stand before its loop."""
     labels = {label[1]: label.start() for label in re.finditer(r"^(\$L\w+):", ptx, re.MULTILINE)}
     jumps = (
         (labels.get(jump[1], len(ptx)), jump.end()) for jump in re.finditer(r"bra[.\w]*\s+(\$L\w+);", ptx)
@@ -98,7 +113,7 @@ def launches_of(lowered: Lowered, gpu: Gpu) -> tuple[list[Launch], tuple[str, ..
             each.cost(gpu),
             read_resources(each.kernel, folders[each.kernel]),
             sampled.profiles.get(name),
-            len(set(re.findall(r"wgmma\.mma_async|cp\.async\.bulk\.tensor", ptx[each.kernel]))) == 2,
+            mma_of(ptx[each.kernel]) == "wgmma" and has_tma(ptx[each.kernel]),
             slow_instructions(lowered.sources[each.kernel], ptx[each.kernel]),
             isinstance(each.config, BoxConfig),
         )

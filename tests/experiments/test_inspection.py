@@ -7,12 +7,14 @@ from dataclasses import replace
 import pytest
 
 from experiments import coverage
+from experiments.inspection import tensor_cores
 from experiments.inspection.__main__ import main
 from experiments.inspection.checks import Traffic, findings
 from experiments.inspection.figures import launches_of, slow_instructions
 from kernelbench_tasks.tasks import task_path
 from ucutlass import parse
 from ucutlass.compiler.lowering import headers, lower
+from ucutlass.compiler.targets import for_gpu
 from ucutlass.gpus import GPUS
 
 pytestmark = pytest.mark.kernel
@@ -103,3 +105,20 @@ def test_the_command_writes_its_tables_from_a_sweep(tmp_path, monkeypatch):
         "True",
     )
     assert "| compute-bound: wgmma and TMA | 1 of 1 |" in page.read_text()
+
+
+@pytest.mark.wide
+def test_a_b200s_gemm_misses_if_it_runs_on_mma_sync_or_spills(monkeypatch):
+    def inspect(options=""):
+        text = f"ucutlass 1 input x: bf16[M=4096, K=4096] param w: bf16[N=4096, K] y = gemm(x, w.T){options}"
+        (found,) = tensor_cores.products(
+            lower(for_gpu(parse(f"{text} return y"), GPUS["b200"])), GPUS["b200"]
+        )
+        return found.mma, found.has_tma, found.verdict
+
+    assert inspect() == ("tcgen05.mma", True, "holds")
+    assert inspect(".with_schedule(swapped)")[::2] == ("mma.sync", "MISSES")
+    starved = headers()["sm100_mainloop.cuh"].replace("reg_dealloc<40>", "reg_dealloc<24>")
+    planted = headers() | {"sm100_mainloop.cuh": starved.replace("reg_alloc<232>", "reg_alloc<168>")}
+    monkeypatch.setattr(tensor_cores, "headers", lambda: planted)
+    assert inspect(" >> gelu(it)") == ("tcgen05.mma", True, "MISSES")

@@ -39,7 +39,8 @@ struct Sm100ConvParams {
   }
 
   __device__ __forceinline__ void finish(Tile const& tile, int strip_top, float const* sums) const {
-    constexpr int kSlice = 32;
+    // A slice's loads wait in the registers that the sums leave.
+    constexpr int kSlice = Config::kN > 192 ? 16 : 32;
     int const row = tile.top + strip_top + threadIdx.x % 32 / 4;
     Pixel const pixels[] = {shape.pixel_of_row(row, tile.phase), shape.pixel_of_row(row + 8, tile.phase)};
     int const channel = tile.group * shape.outputs + tile.left + threadIdx.x % 4 * 2;

@@ -225,7 +225,7 @@ def test_a_convolution_runs_on_tcgen05_and_im2col_tma_and_moves_the_estimated_by
     exact = F.conv_transpose2d(x.double(), params["w"].double(), stride=2, padding=1) + params["b"]
     result = kernel(x, params=params)
     torch.testing.assert_close(result.double(), exact.relu(), rtol=0, atol=1e-4)
-    assert emulator.counts.tma_bytes + result.nbytes == pytest.approx(stage.cost(B200).l2_bytes, rel=0.02)
+    assert emulator.counts.tma_bytes + result.nbytes == stage.cost(B200).l2_bytes
 
 
 def test_a_convolution_gets_the_kernel_with_the_better_estimate():

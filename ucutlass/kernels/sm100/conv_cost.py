@@ -37,9 +37,11 @@ class ConvProblem(NamedTuple):
 
 def _taps_inside(axis: SpatialAxis, count: int) -> int:
     """The pairs of a result and a tap that meet the input and not its padding, along one axis."""
-    # A transposed convolution has the pairs of the ordinary one that goes the other way.
     shortest = (count - 1) * axis.stride + (axis.size - 1) * axis.dilation - 2 * axis.padding - axis.extra + 1
-    starts, length = (axis.span(count), count) if axis.transposed else (count, max(1, shortest))
+    starts, length = count, max(1, shortest)
+    if axis.transposed:
+        # It has the pairs of the ordinary one that goes the other way, with all phases as long as the first.
+        starts, length = axis.span(count), round_up(count, axis.stride)
     shifts = (axis.padding - tap * axis.dilation for tap in range(axis.size))
     return sum(
         max(0, min(starts, ceil_div(length + shift, axis.stride)) - max(0, ceil_div(shift, axis.stride)))

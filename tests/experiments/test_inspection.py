@@ -118,7 +118,8 @@ def test_a_b200s_gemm_misses_if_it_runs_on_mma_sync_or_spills(monkeypatch):
 
     assert inspect() == ("tcgen05.mma", True, "holds")
     assert inspect(".with_schedule(swapped)")[::2] == ("mma.sync", "MISSES")
-    starved = headers()["sm100_mainloop.cuh"].replace("reg_dealloc<40>", "reg_dealloc<24>")
-    planted = headers() | {"sm100_mainloop.cuh": starved.replace("reg_alloc<232>", "reg_alloc<168>")}
+    call = "finish(tile, totals);"
+    on_stack = f"volatile int x[64]; x[tile.index % 64] = 1; totals[0] += x[threadIdx.x % 64]; {call}"
+    planted = headers() | {"sm100_mainloop.cuh": headers()["sm100_mainloop.cuh"].replace(call, on_stack)}
     monkeypatch.setattr(tensor_cores, "headers", lambda: planted)
-    assert inspect(" >> gelu(it)") == ("tcgen05.mma", True, "MISSES")
+    assert inspect() == ("tcgen05.mma", True, "MISSES")

@@ -2,10 +2,7 @@
 #pragma once
 
 #include "access.cuh"
-
-// What `assert` calls. With NDEBUG no header declares it.
-extern "C" __host__ __device__ void __assert_fail(char const*, char const*, unsigned, char const*) noexcept
-    __attribute__((noreturn));
+#include "in_range.cuh"
 
 namespace ucutlass {
 
@@ -18,11 +15,6 @@ struct Subscript {
 // How the subscripts of a vector's elements relate, as far as the compiler knows. In kRising and kNear only one
 // index changes. If a rising one grows by Width - 1 over a vector, it grows by 1 at each element.
 enum Run { kSame, kRising, kNear, kAnywhere };
-
-// The device-side assertion that PyTorch's indexing kernels raise too.
-__device__ __forceinline__ void require_in_range(bool holds) {
-  if (!holds) __assert_fail("index out of range", "ucutlass", 0, "subscript");
-}
 
 // The subscripted axes of a tensor. Bit k of Checked is set if it is an error for index k to be out of range.
 // Otherwise such an element reads as 0, and is not stored.

@@ -16,6 +16,7 @@ struct SwappedParams {
   int tiles_m, tiles_n, k_tiles, parts, cluster;
   // For each tile, strip and cluster: the strip's sums, with the lanes innermost.
   void* partials;
+  RowsOf<Config> rows;
 };
 
 // The sums of one strip of a tile, on their way to the epilogue.
@@ -106,10 +107,11 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kResident) swapped_g
   extern __shared__ __align__(1024) char stages[];
   int const index = blockIdx.x / p.parts, part = blockIdx.x % p.parts, lane = threadIdx.x % 32;
   TilePlace const place = Strip::tile_at(p, index);
-  typename Tile::Stage const source(p.operands, place);
+  typename Tile::Stage source(p.operands, place);
   auto const start_of = [&](int64_t part) -> int { return part * p.k_tiles / p.parts; };
   int const first = start_of(part), end = start_of(part + 1);
   wait_for_earlier_grids();
+  if constexpr (RowsOf<Config>::kGathers) source.a.pick([&](int row) { return p.rows(place.batch, place.top + row); });
   Tile tile;
   tile.run(source, stages, first, end);
 
@@ -199,7 +201,7 @@ struct SwappedGemm {
     p.fused = strip_arguments<typename Config::Fused>(call, sizes + 6, 2 + Config::kScalesA + kTables);
     p.tiles_m = blocks_for(sizes[0], Config::kM), p.tiles_n = blocks_for(sizes[1], Config::kN);
     p.k_tiles = blocks_for(sizes[2], Config::kK), p.parts = sizes[4], p.cluster = sizes[5];
-    p.partials = call.workspace;
+    p.partials = call.workspace, p.rows = RowsOf<Config>::of(call);
     int64_t const blocks = tiles(call) * p.parts, strips = Config::kHasPartials * tiles(call) * Strip::kInTile;
     if (blocks > INT32_MAX || strips > INT32_MAX) return cudaErrorInvalidConfiguration;
 

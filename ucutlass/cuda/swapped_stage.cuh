@@ -5,6 +5,7 @@
 
 #include "call.cuh"
 #include "dequantize.cuh"
+#include "gather.cuh"
 
 namespace ucutlass {
 
@@ -39,17 +40,31 @@ __device__ __forceinline__ void round_to_tf32(uint32_t (&words)[4]) {
 }
 
 // A thread's share of the rows of one operand. Rows past the end are not loaded, and their sums are dropped.
-template <int Rows, int RowBytes, int Threads>
+template <int Rows, int RowBytes, int Threads, bool Gathers = false>
 struct RowCopies {
   static constexpr int kChunks = RowBytes / 16, kRowsAtOnce = Threads / kChunks;
   char const* first;
   int64_t pitch, length;
   int rows;
+  // Where gathered rows start, in bytes. The lanes that copy a row share this out by turns, to save registers.
+  int64_t starts[blocks_for(Rows, Threads)] = {};
 
   __device__ __forceinline__ RowCopies(Operand const& tensor, int size, int batch, int start, int end,
                                        int64_t length)
       : pitch(tensor.stride[1] * size), length(length), rows(min(Rows, end - start)) {
-    first = tensor.as<char>() + batch * tensor.stride[0] * size + (start + threadIdx.x / kChunks) * pitch;
+    first = tensor.as<char>();
+    if constexpr (!Gathers) first += batch * tensor.stride[0] * size + (start + threadIdx.x / kChunks) * pitch;
+  }
+
+  // `picked` gives the tensor's row for each of the tile's.
+  template <class Picked>
+  __device__ __forceinline__ void pick(Picked picked) {
+    static_assert(32 % kChunks == 0);
+#pragma unroll
+    for (int slot = 0; slot < blocks_for(Rows, Threads); ++slot) {
+      int const row = (slot * kChunks + threadIdx.x % kChunks) * kRowsAtOnce + threadIdx.x / kChunks;
+      if (row < rows) starts[slot] = picked(row) * pitch;
+    }
   }
 
   template <class Place>
@@ -59,9 +74,11 @@ struct RowCopies {
     int const bytes = max(min(length - at, int64_t(16)), int64_t(0));
     char const* from = first + (bytes ? at : 0);
 #pragma unroll
-    for (int turn = 0; turn < blocks_for(Rows, kRowsAtOnce); ++turn, from += kRowsAtOnce * pitch) {
+    for (int turn = 0; turn < blocks_for(Rows, kRowsAtOnce); ++turn, from += Gathers ? 0 : kRowsAtOnce * pitch) {
       int const row = turn * kRowsAtOnce + threadIdx.x / kChunks;
-      if (row < rows) copy_chunk(place(row, byte), from, bytes);
+      int64_t start = 0;
+      if constexpr (Gathers) start = __shfl_sync(~0u, starts[turn / kChunks], turn % kChunks, kChunks);
+      if (row < rows) copy_chunk(place(row, byte), from + start, bytes);
     }
   }
 };
@@ -95,7 +112,7 @@ struct SwappedStage {
 
   SwappedOperands const& given;
   TilePlace place;
-  RowCopies<kM, kBytesA, kThreads> a;
+  RowCopies<kM, kBytesA, kThreads, RowsOf<Config>::kGathers> a;
   RowCopies<kN, kBytesB, kThreads> b;
 
   __device__ __forceinline__ SwappedStage(SwappedOperands const& given, TilePlace place)

@@ -1,6 +1,7 @@
 // A GEMM on Ampere and Ada. Its epilogue is a function of strips.
 #pragma once
 
+#include "gather.cuh"
 #include "sm80_mainloop.cuh"
 #include "strips.cuh"
 #include "sums.cuh"
@@ -14,6 +15,7 @@ struct Sm80Params {
   int m, n, batches, tiles_m, tiles_n;
   int64_t row_bytes;
   StripArguments<typename Config::Fused> fused;
+  RowsOf<Config> rows;
 };
 
 // Rows past the end repeat the last, and their sums are dropped.
@@ -48,12 +50,12 @@ __global__ void __launch_bounds__(Sm80Tile<Config>::kThreads) sm80_gemm(Sm80Para
   }
 
   MatrixRows<Tile> source{{}, {}, Tile::copied_byte(), p.row_bytes};
-  auto const line = [&](Operand const& tensor, int row) {
+  auto const line = [&](Operand const& tensor, int64_t row) {
     return tensor.as<char>() + (batch * tensor.stride[0] + row * tensor.stride[1]) * Config::kElementBytes;
   };
 #pragma unroll
   for (int turn = 0; turn < Tile::kTurnsA; ++turn)
-    source.rows[turn] = line(p.a, min(top + Tile::copied_row(turn), p.m - 1));
+    source.rows[turn] = line(p.a, p.rows(batch, min(top + Tile::copied_row(turn), p.m - 1)));
 #pragma unroll
   for (int turn = 0; turn < Tile::kTurnsB; ++turn)
     source.columns[turn] = line(p.b, min(left + Tile::copied_row(turn), p.n - 1));
@@ -80,6 +82,7 @@ struct Sm80Gemm {
     int const* ends = Config::kGrouped ? operands[2 + call.sizes[5]].as<int>() : nullptr;
     Sm80Params<Config> p{operands[0], operands[1], ends, int(call.sizes[0]), int(call.sizes[1]), int(call.sizes[3])};
     p.fused = strip_arguments<typename Config::Fused>(call, call.sizes + 4);
+    p.rows = RowsOf<Config>::of(call);
     p.tiles_m = blocks_for(p.m, Config::kM), p.tiles_n = blocks_for(p.n, Config::kN);
     p.row_bytes = call.sizes[2] * Config::kElementBytes;
     return Sm80Tile<Config>::launch(sm80_gemm<Config>, p, int64_t(p.batches) * p.tiles_m * p.tiles_n,

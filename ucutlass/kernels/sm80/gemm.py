@@ -18,6 +18,7 @@ USUAL_STRIP = 64
 class Sm80Gemm(Sm80Template[GemmStage], GemmTemplate[Sm80Config]):
     cuda = CudaTemplate("sm80_gemm.cuh", "Sm80Gemm<Config>")
     loads, prefers_wide = "aligned", True
+    gathers = True
 
     def problem(self, stage: GemmStage) -> Problem:
         stored = stage.batches * stored_bytes(stage, max(stage.window, USUAL_STRIP))

@@ -68,6 +68,7 @@ def _derived(conv: ConvStage, config: BoxConfig, has_parts: bool) -> list[list[E
 class BoxConv(Template[ConvStage, BoxConfig]):
     kind = "conv"
     handicap = 1.0
+    stores_slices = True
 
     def accepts(self, stage: ConvStage) -> bool:
         return stage.algorithm in (None, "box")

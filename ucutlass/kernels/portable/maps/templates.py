@@ -22,7 +22,7 @@ POOL_FLOATS = 11 * 1024
 
 
 class MapTemplate(Template[MapStage, ScheduledMap]):
-    kind, label = "map", "map"
+    kind, label, stores_slices = "map", "map", True
     emitter: type[MapEmitter | PoolEmitter] = MapEmitter
 
     def accepts(self, stage: MapStage) -> bool:

@@ -163,7 +163,7 @@ _Config = TypeVar("_Config", bound=Config)
 class ConvTemplate(Template[ConvStage, _Config]):
     """A kernel for a plain stage. One that is no `implicit_gemm` reads by any strides."""
 
-    kind = "conv"
+    kind, stores_slices = "conv", True
     # Their estimates leave out a block's latency and most traffic in shared memory, which the box's counts.
     handicap = 1.15
     cuda: CudaTemplate

@@ -144,10 +144,11 @@ _Config = TypeVar("_Config", bound=Config)
 class GemmTemplate(Template[GemmStage, _Config]):
     """`loads` says how the kernel reads its operands: by any strides, from aligned K-major rows, or by TMA.
 
-    TMA also reads a 16-bit operand that is not K-major, and an epilogue's whole tensors.
+    TMA also reads a 16-bit operand that is not K-major, and an epilogue's whole tensors. A kernel that
+    `gathers` finds A's rows through cuda/gather.cuh.
     """
 
-    kind = "gemm"
+    kind, stores_slices, gathers = "gemm", True, False
     cuda: CudaTemplate
     loads: Literal["strided", "aligned", "tma"]
 
@@ -221,6 +222,13 @@ class GemmTemplate(Template[GemmStage, _Config]):
             *map(Read, plain),
         ]
 
+    def can_gather(self, stage: GemmStage, typed: Typed, name: str) -> bool:
+        (a, _), *_ = self._matrices(stage, typed)
+        is_as_it_lies = a.name == name and not (a.layout or a.transposed or stage.codes[0])
+        return (
+            self.gathers and is_as_it_lies and [r.tensor for r in self.reads(stage, typed)].count(name) == 1
+        )
+
     def emit(self, stage: GemmStage, config: _Config, context: Context) -> Emitted:
         typed, columns, on_strips = (
             context.typed,
@@ -230,6 +238,7 @@ class GemmTemplate(Template[GemmStage, _Config]):
         stores = [with_wanted_layout(each, stage, context, columns) for each in result_stores(stage)]
         first, *_ = stores = stores + partial_stores(stage)
         aligned = bool(first.layout) or stage.n * ir.DTYPES[first.element].size % ROW_ALIGNMENT == 0
+        aligned &= first.name not in context.unaligned
         k_major = [self._operand(stage, typed, side)[1] for side in (0, 1)]
         kernel = self.instantiate(stage, config, Layouts(k_major, first.element, first.is_split, aligned))
         if on_strips:
@@ -237,7 +246,6 @@ class GemmTemplate(Template[GemmStage, _Config]):
             function = strip_function(stage, columns, stores, contiguous)
         else:
             function = epilogue_function(stage.body, stage.tile_terms)
-        unit = self.cuda.unit(context.comment, function, kernel.members, kernel.headers + function.headers)
 
         operands = [matrices.operand(form) for matrices, form in self._matrices(stage, typed)]
         k = split_length(stage.k_dim) if PRECISIONS[stage.precision].parts == 2 else stage.k_dim
@@ -254,4 +262,10 @@ class GemmTemplate(Template[GemmStage, _Config]):
             "scalars": [encode_scalar(scalar) for scalar in function.scalars],
             "max_size": MAX_EXTENT,
         }
+        members = kernel.members
+        if context.gather:
+            a = self._operand(stage, typed, 0)[0]
+            launch, function_of_rows = context.gather.added_to(launch, a.batch, a.rows, typed)
+            members += f"\n\n{function_of_rows}"
+        unit = self.cuda.unit(context.comment, function, members, kernel.headers + function.headers)
         return Emitted("gemm", launch, unit, finish_of(stage, columns))

@@ -2,11 +2,12 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ucutlass.codegen.cost import StageCost
+from ucutlass.codegen.gather import Gather
 from ucutlass.codegen.layouts import PackedLayout
 from ucutlass.codegen.source import TranslationUnit
 from ucutlass.errors import ProgramError
@@ -21,6 +22,11 @@ EMULATED_SMS = 4
 # A configuration replaces another only if its estimate is this many times better. The estimate cannot tell
 # smaller differences, and a usual kernel is likelier to be in the cache.
 MARGIN = 1.03
+
+
+def is_open(options: ir.Options) -> bool:
+    """Whether they name no tuning option."""
+    return replace(options, precision=None, output=None, promotion=None) == ir.Options()
 
 
 class Config(Protocol):
@@ -59,6 +65,9 @@ class Context:
     `wanted` holds the layouts in which later kernels read each tensor, where None is the declared one. A
     kernel may store a result in one of them, which saves a copy. `may_write` says that some statement may
     overwrite a tensor. `comment` goes above the kernel. A stage that `is_copy` only changes a layout.
+
+    The results that are `unaligned` are slices of a concatenation whose rows do not start at multiples of 16
+    bytes. With `gather`, the kernel reads its first operand's rows from a table.
     """
 
     typed: Typed
@@ -66,6 +75,8 @@ class Context:
     may_write: bool
     comment: str
     is_copy: bool = False
+    unaligned: Set[str] = frozenset()
+    gather: Gather | None = None
 
 
 class Finish(NamedTuple):
@@ -121,11 +132,13 @@ _Config = TypeVar("_Config", bound=Config)
 class Template(ABC, Generic[_Stage, _Config]):
     """`kind` names the stages that it is for.
 
-    Templates that have a `handicap` compete for a stage, each with its estimate times that.
+    Templates that have a `handicap` compete for a stage, each with its estimate times that. A kernel
+    that `stores_slices` takes any strides for a result, apart from that of its innermost axis.
     """
 
     kind: str
     handicap: float | None = None
+    stores_slices = False
 
     @abstractmethod
     def accepts(self, stage: _Stage) -> bool:
@@ -160,6 +173,10 @@ class Template(ABC, Generic[_Stage, _Config]):
         """The kernels that one call of its entry point starts."""
         return 1
 
+    def can_gather(self, stage: _Stage, typed: Typed, name: str) -> bool:
+        """Whether it can read the rows of this tensor from a table, as `Context.gather` asks."""
+        return False
+
     def can_improve(self, config: _Config, cost: StageCost) -> bool:
         """False if no candidate can have a better estimate, which saves working them out."""
         return True
@@ -176,8 +193,7 @@ class Template(ABC, Generic[_Stage, _Config]):
     def choose(self, stage: _Stage, context: Context, gpu: Gpu) -> _Config:
         """The stage's configuration. One that names no tuning option gets the best estimate on this card."""
         config = self.configure(stage, context)
-        is_open = replace(stage.node.options, precision=None, output=None, promotion=None) == ir.Options()
-        while is_open and self.can_improve(config, self.cost(stage, config, gpu)):
+        while is_open(stage.node.options) and self.can_improve(config, self.cost(stage, config, gpu)):
             if (best := self.ranked(stage, config, context, gpu)[0][1]) == config:
                 break
             config = best

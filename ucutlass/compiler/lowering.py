@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
@@ -12,8 +12,11 @@ from ucutlass.codegen.cost import StageCost
 from ucutlass.codegen.encoding import encode_argument, encode_tensor, encode_torch_op
 from ucutlass.codegen.layouts import PackedLayout
 from ucutlass.codegen.template import Context, Read, Template
+from ucutlass.compiler.gathers import Choice, fused_gathers
 from ucutlass.compiler.rivals import best_template
+from ucutlass.compiler.slices import Slices
 from ucutlass.compiler.targets import target_row, typical_gpu
+from ucutlass.compiler.uses import Uses
 from ucutlass.errors import ProgramError
 from ucutlass.gpus import Gpu
 from ucutlass.language import ir
@@ -24,7 +27,7 @@ from ucutlass.language.printer import format_stage
 from ucutlass.language.stages import Typed, TypedStage
 from ucutlass.language.terms import Term
 from ucutlass.language.types import check_types
-from ucutlass.runtime.plan import Launch, LaunchPlan, Source, TensorInput, TorchCall, code_lines
+from ucutlass.runtime.plan import Launch, LaunchPlan, Source, TensorInput, TorchCall, code_lines, new_tensors
 
 
 @dataclass(frozen=True)
@@ -46,17 +49,25 @@ class Scheduled:
 
     def cost(self, gpu: Gpu) -> StageCost:
         cost = self.template.cost(self.stage, self.config, gpu)
+        if gather := self.context.gather:
+            cost = gather.cost(cost, self.stage, self.config.options, self.context.typed, gpu)
         return replace(cost, kind="copy" if self.context.is_copy else cost.kind, serves=self.serves)
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """`scheduled` is in the order of the plan's launches."""
+    """`scheduled` is in the order of the plan's launches.
+
+    The stages that are `absorbed` have no launch: concatenations whose parts are stored in place, and rows
+    that a GEMM gathers. `wholes` gives the concatenation that holds each tensor which lies in a slice.
+    """
 
     typed: Typed
     scheduled: tuple[Scheduled, ...]
     plan: LaunchPlan
     builds: Mapping[str, Source]
+    absorbed: Mapping[str, Scheduled]
+    wholes: Mapping[str, str]
 
     @property
     def sources(self) -> dict[str, str]:
@@ -70,7 +81,8 @@ class Lowered:
     @functools.cached_property
     def stages(self) -> dict[str, Scheduled]:
         """The program's own stages by name, without the helpers that the compiler has added."""
-        return {each.serves: each for each in self.scheduled if not each.is_helper}
+        own = {each.serves: each for each in self.scheduled if not each.is_helper} | dict(self.absorbed)
+        return {name: own[name] for name in self.typed.stages}
 
     @property
     def configs(self) -> dict[str, Any]:
@@ -94,9 +106,13 @@ def headers() -> dict[str, str]:
 
 
 class _Lowering:
-    """Builds the plan step by step. Its `typed` gains the tensors and dimensions that kernels add."""
+    """Builds the plan step by step. Its `typed` gains the tensors and dimensions that kernels add.
 
-    def __init__(self, typed: Typed) -> None:
+    The tensors `apart` lie in no concatenation. `misfits` collects those that should not have.
+    """
+
+    def __init__(self, uses: Uses, apart: Set[str]) -> None:
+        typed = uses.typed
         program, self.target = typed.program, target_row(typed.program.target)
         self.types, self.strides, self.roots = dict(typed.types), dict(typed.strides), dict(typed.roots)
         self.typed = replace(typed, types=self.types, strides=self.strides, roots=self.roots)
@@ -108,18 +124,34 @@ class _Lowering:
         # For each packed tensor that is up to date, the tensor that it stands for.
         self.packed: dict[str, str] = {}
 
-        ops = [op for op in program.statements if isinstance(op, ir.TorchOp)]
         # It gains the packed layouts of weights.
         self.origins, self.exposed = dict(typed.weights.origins), typed.weights.exposed
         self.may_write = bool(typed.fallbacks) or any(stage.updates for stage in typed.stages.values())
 
-        self.gpu, self.templates = typical_gpu(program.target), dict[str, Template[Any, Any]]()
-        self.reads: dict[str, list[Read]] = {}
+        self.gpu, self.uses = typical_gpu(program.target), uses
+        self.absorbed, self.misfits = dict[str, Scheduled](), set[str]()
+        self.choose_templates()
+        packed = {name for name, layouts in self.wanted.items() if all(layouts)}
+        self.slices = Slices(uses, self.gpu, apart, packed)
+        self.unaligned = self.slices.unaligned()
+        for original, place in self.slices.places.items():
+            for name in uses.synonyms(original):
+                self.strides[name] = self.slices.strides(place, self.types[name].shape)
+        if self.slices.places:
+            self.choose_templates()
+
+    def choose_templates(self) -> None:
+        """Also finds the layouts in which they read each tensor."""
+        typed, program, self.choices = self.typed, self.typed.program, dict[str, Choice]()
         for stage in typed.stages.values():
             # A stage that no template accepts is reported when it is lowered.
             with contextlib.suppress(ProgramError):
-                template = self.templates[stage.name] = best_template(self.target, stage, typed, self.gpu)
-                self.reads[stage.name] = list(template.reads(stage, typed))
+                self.choices[stage.name] = Choice(stage, best_template(self.target, stage, typed, self.gpu))
+        self.gathered = dict(fused_gathers(typed, self.uses, self.choices, self.target, self.gpu))
+        for readers in self.gathered.values():
+            self.choices |= readers
+        self.reads = {name: list(x.template.reads(x.stage, typed)) for name, x in self.choices.items()}
+        ops = (op for op in program.statements if isinstance(op, ir.TorchOp))
         plain = map(Read, ir.names_read((program.returns, *(op.arguments for op in ops))))
         self.wanted: dict[str, list[PackedLayout | None]] = defaultdict(list)
         for read in (*(read for reads in self.reads.values() for read in reads), *plain):
@@ -140,7 +172,9 @@ class _Lowering:
         self.steps.append(
             {**encode_torch_op(op, dict(self.typed.program.dims), self.typed.read), "once": params}
         )
-        self.step_reads.append({*ir.names_read(op.arguments) & self.types.keys(), *params})
+        # A slice that no step reads must not keep its concatenation alive.
+        slices = (r.name for r in op.results if self.uses.original(r.name) in self.slices.places)
+        self.step_reads.append({*ir.names_read(op.arguments) & self.types.keys(), *params, *slices})
 
     def add_view(self, read: Read) -> None:
         view = ir.Tensor(read.viewed, ir.TensorType(self.types[read.tensor].dtype, read.view))
@@ -176,6 +210,8 @@ class _Lowering:
             if read.layout and read.stored not in self.packed:
                 self.add_copy(read.viewed, read.layout, stage.node)
         label, launch, unit, finish, prepare = template.emit(stage, config, context)
+        slices = self.slices.redirect(launch)
+        self.misfits.update(self.slices.misfits(launch, self.typed, template.stores_slices))
         if prepare:
             self.add_stage(prepare[1], replace(context, is_copy=True), helps or stage.name, prepare[0])
 
@@ -188,14 +224,14 @@ class _Lowering:
         reads, results = [item["name"] for item in launch["operands"]], [r["name"] for r in launch["results"]]
         # A map of positions alone reads nothing, and is as constant as its source.
         origins = [self.origins.get(self.root(name)) for name in reads or results]
-        is_kept = not self.exposed.intersection(map(self.root, results))
+        is_kept = not (slices or self.exposed.intersection(map(self.root, results)))
         is_constant = bool(origins) and None not in origins and is_kept
         params = sorted(set().union(*filter(None, origins))) if is_constant else []
         self.origins |= {name: frozenset(params) for name in results if is_constant}
         self.steps.append(
             {**launch, "kernel": kernel, "stage": helps or stage.name, "once": params, "release": []}
         )
-        self.step_reads.append({*reads, *params, *stage.updates})
+        self.step_reads.append({*reads, *params, *stage.updates, *slices})
         self.scheduled.append(
             Scheduled(stage, template, config, context, kernel, helps or stage.name, bool(helps), is_constant)
         )
@@ -210,25 +246,50 @@ class _Lowering:
         if finish:
             for partials in finish.partials:
                 self.declare(partials, finish.new_dim)
-            self.add_stage(
-                finish.stage, replace(context, typed=self.typed, comment=finish.comment), stage.name
-            )
+            after = replace(context, typed=self.typed, comment=finish.comment, gather=None)
+            self.add_stage(finish.stage, after, stage.name)
 
     def forget_copies(self) -> None:
         """Drops packed copies after an op that may overwrite any tensor.
 
         A result that was stored only in its packed layout is out of the op's reach.
         """
-        declared = {result["name"] for step in self.steps for result in step["results"]}
+        declared = {
+            result["name"] for step in self.steps for result in (*step["results"], *new_tensors(step))
+        }
         declared |= {tensor.name for tensor in self.typed.program.tensors}
         self.packed = {name: tensor for name, tensor in self.packed.items() if tensor not in declared}
 
+    def add_concatenation(self, name: str) -> None:
+        """Stores the parts that are not in place yet."""
+        whole = self.slices.absorbed[name]
+        for number, (part, place) in enumerate(self.slices.copies[name]):
+            stored, dim = f"{name}:part{number}", f"{name}:length{number}"
+            stage = whole.stage_of(part, stored, dim, self.typed)
+            self.declare(ir.Tensor(stored, stage.outputs[0].type), (dim, part.length.at(self.typed.program)))
+            self.slices.places[stored] = place
+            self.strides[stored] = self.strides[place.whole]
+            comment = f"Stores {part.source or 'a part'} in its slice of {name}."
+            self.add_stage(stage, Context(self.typed, self.wanted, self.may_write, comment), name)
+        if name in self.slices.places:
+            self.add_torch_op(self.slices.view(name))
+
+    def add_own_stage(self, node: ir.Stage) -> None:
+        name, stage = node.name, self.typed.stages[node.name]
+        stage, template, gather = self.choices.get(name) or Choice(stage, self.target.template_for(stage))
+        comment = format_stage(node)
+        context = Context(self.typed, self.wanted, self.may_write, comment, False, self.unaligned, gather)
+        if name not in self.slices.absorbed and name not in self.gathered:
+            self.add_stage(stage, context, None, template)
+            return
+        config = template.choose(stage, context, self.gpu)
+        self.absorbed[name] = Scheduled(stage, template, config, context, "", name, False, False)
+        if name in self.slices.absorbed:
+            self.add_concatenation(name)
+
     def add_statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Stage):
-            context = Context(self.typed, self.wanted, self.may_write, format_stage(statement))
-            self.add_stage(
-                self.typed.stages[statement.name], context, None, self.templates.get(statement.name)
-            )
+            self.add_own_stage(statement)
             return
         self.add_torch_op(statement)
         if not self.typed.is_view(statement) and statement.results[0].name not in self.origins:
@@ -262,9 +323,18 @@ class _Lowering:
 def lower(program: ir.Program) -> Lowered:
     """Raises ProgramError, with all the errors that can be found, for a program that breaks a rule."""
     typed, errors = check_types(program)
-    lowering = _Lowering(typed)
-    for statement in typed.program.statements:
-        with ProgramError.noted_in(errors):
-            lowering.add_statement(statement)
-    ProgramError.raise_any(errors)
-    return Lowered(typed, tuple(lowering.scheduled), lowering.plan(), lowering.sources)
+    uses, apart = Uses(typed), set[str]()
+    while True:
+        lowering = _Lowering(uses, apart)
+        for statement in typed.program.statements:
+            with ProgramError.noted_in(errors):
+                lowering.add_statement(statement)
+        ProgramError.raise_any(errors)
+        # Only a kernel's launch shows whether it can use a slice as it lies.
+        if lowering.misfits <= apart:
+            break
+        apart |= lowering.misfits
+    wholes = {name: place.whole for name, place in lowering.slices.places.items()}
+    return Lowered(
+        typed, tuple(lowering.scheduled), lowering.plan(), lowering.sources, lowering.absorbed, wholes
+    )

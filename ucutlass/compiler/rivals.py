@@ -20,7 +20,7 @@ class Rival(NamedTuple):
     config: Any
 
 
-def _copy_seconds(template: Template[Any, Any], stage: TypedStage, typed: Typed, gpu: Gpu) -> float:
+def copy_seconds(template: Template[Any, Any], stage: TypedStage, typed: Typed, gpu: Gpu) -> float:
     """Weights are packed only once."""
     seconds = 0.0
     for read in template.reads(stage, typed):
@@ -43,7 +43,7 @@ def rivals(target: Target, stage: TypedStage, typed: Typed, gpu: Gpu) -> list[Ri
     for template in competing(target, stage):
         with contextlib.suppress(ProgramError):
             config = template.choose(stage, context, gpu)
-            seconds = template.cost(stage, config, gpu).seconds + _copy_seconds(template, stage, typed, gpu)
+            seconds = template.cost(stage, config, gpu).seconds + copy_seconds(template, stage, typed, gpu)
             found.append(Rival(seconds * (template.handicap or 1), template, config))
     return found
 

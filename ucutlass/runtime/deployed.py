@@ -14,7 +14,7 @@ from ucutlass.errors import SetupError
 from ucutlass.runtime.executor import Executor
 from ucutlass.runtime.guards import Guards, check_guards_in_graph
 from ucutlass.runtime.operands import dry_run
-from ucutlass.runtime.plan import LaunchPlan, Result, TensorSpec, evaluate
+from ucutlass.runtime.plan import LaunchPlan, Result, TensorSpec, evaluate, new_tensors
 
 
 def use_prebuilt(executor: Executor, model_file: str | None, folders: Mapping[str, str]) -> None:
@@ -35,7 +35,7 @@ def empty_results(plan: LaunchPlan, given: list[torch.Tensor]) -> list[torch.Ten
     device = max(given, key=lambda tensor: tensor.dim()).device
     declared: list[TensorSpec] = [*(item for item in plan["inputs"] if "shape" in item), *plan["params"]]
     types: dict[str, TensorSpec | Result] = {item["name"]: item for item in declared}
-    types.update({r["name"]: r for step in plan["steps"] for r in step["results"] if "shape" in r})
+    types.update({r["name"]: r for step in plan["steps"] for r in new_tensors(step)})
     returned = [types[name] for name in plan["returns"]]
     shapes = (zip(item["shape"], t.shape, strict=False) for item, t in zip(declared, given, strict=True))
     dims = {dim: size for pairs in shapes for dim, size in pairs if isinstance(dim, str)}

@@ -11,7 +11,7 @@ import torch
 from ucutlass.errors import InputError
 from ucutlass.runtime.calls import Call, CallOperand, Frame, PreparedLaunch, watched_launch
 from ucutlass.runtime.devices import Device, device_for
-from ucutlass.runtime.operands import for_kernel, is_packed, new_results, strides_of, write_back
+from ucutlass.runtime.operands import add_results, for_kernel, is_packed, strides_of, write_back
 from ucutlass.runtime.packed import Packed, PackedWeights, fingerprint, note_update, numbers_of
 from ucutlass.runtime.plan import (
     Launch,
@@ -227,11 +227,11 @@ class Executor:
             if evaluate(dim, dims) > evaluate(most, dims):
                 message = f"{step['kernel']} reduces at most {most} elements along {dim}"
                 raise InputError(message, "optimize again at this size, with --set")
-        new = new_results(step, dims, device)
-        tensors.update(new)
+        add_results(step, tensors, dims, device)
+        new = [tensors[item["name"]] for item in step["results"] if "shape" in item]
         sizes = [evaluate(size, dims) for size in step["sizes"]]
         scatters = any(item.get("partly") for item in step["results"]) and 0 not in sizes
-        if not (scatters or any(result.numel() for result in new.values())):
+        if not (scatters or any(result.numel() for result in new)):
             return None
         if not 0 < min(sizes) <= max(sizes) <= step.get("max_size", 2**62):
             raise InputError(f"{step['kernel']} cannot work on the sizes {sizes[:4]}: one is 0, or too large")

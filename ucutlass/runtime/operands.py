@@ -19,17 +19,24 @@ def allocate(shape: list[int], dtype: torch.dtype, device: torch.device, aligned
     return torch.empty([*shape[:-1], pitch], dtype=dtype, device=device)[..., : shape[-1]]
 
 
-def new_result(declared: Result, dims: dict[str, int], device: torch.device) -> torch.Tensor:
+def new_result(
+    declared: Result, tensors: Tensors, dims: dict[str, int], device: torch.device
+) -> torch.Tensor:
     shape, dtype = [evaluate(size, dims) for size in declared["shape"]], getattr(torch, declared["dtype"])
+    if part := declared.get("within"):
+        start, length = evaluate(part["start"], dims), evaluate(part["length"], dims)
+        return tensors[part["name"]].narrow(part["axis"], start, length).view(shape)
     if memory := declared.get("memory"):
         stored = allocate([shape[axis] for axis in memory], dtype, device, declared.get("aligned", False))
         return stored.permute([memory.index(axis) for axis in range(len(shape))])
     return allocate(shape, dtype, device, declared.get("aligned", False))
 
 
-def new_results(step: Launch, dims: dict[str, int], device: torch.device) -> Tensors:
+def add_results(step: Launch, tensors: Tensors, dims: dict[str, int], device: torch.device) -> None:
     """Allocates the results of a launch, apart from those that it updates in place."""
-    return {item["name"]: new_result(item, dims, device) for item in step["results"] if "shape" in item}
+    for item in (*step.get("allocates", ()), *step["results"]):
+        if "shape" in item:
+            tensors[item["name"]] = new_result(item, tensors, dims, device)
 
 
 def in_order(tensor: torch.Tensor, declared: Operand) -> torch.Tensor:
@@ -97,4 +104,4 @@ def dry_run(plan: LaunchPlan, tensors: Tensors, dims: dict[str, int], device: to
             run_torch_op(step, tensors, dims, device)
         else:
             derive(step["derive"], dims)
-            tensors.update(new_results(step, dims, device))
+            add_results(step, tensors, dims, device)

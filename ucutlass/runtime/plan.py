@@ -61,6 +61,15 @@ class Operand(_Arrangement):
     view: list[Expression]
 
 
+class Slice(TypedDict):
+    """The part of the tensor `name` that has `length` elements along `axis`, from `start` on."""
+
+    name: str
+    axis: int
+    start: Expression
+    length: Expression
+
+
 class Result(Operand, total=False):
     """A tensor that a kernel writes. Without a `shape` it exists already, and is updated in place."""
 
@@ -71,6 +80,8 @@ class Result(Operand, total=False):
     memory: list[int] | None
     # The kernel writes only some of its elements, and may read them.
     partly: bool
+    # It has no memory of its own, and is a view of a concatenation.
+    within: Slice
 
 
 class _LaunchOptions(TypedDict, total=False):
@@ -83,6 +94,8 @@ class _LaunchOptions(TypedDict, total=False):
     only_moves: bool
     # The tensors for which the kernel asserts that its indices are in range.
     checks: list[str]
+    # The concatenations that it is the first to store into, and so allocates.
+    allocates: list[Result]
 
 
 class LaunchArguments(_LaunchOptions):
@@ -214,6 +227,12 @@ def tagged(step: TorchCall, tag: str) -> list[Any]:
 
 def operand_names(step: Launch | TorchCall) -> list[str]:
     return tagged(step, "tensor") if "aten" in step else [item["name"] for item in step["operands"]]
+
+
+def new_tensors(step: Launch | TorchCall) -> list[TensorSpec | Result]:
+    """All that the step defines. A concatenation comes before the results that lie within it."""
+    declared = [*step["results"]] if "aten" in step else [*step.get("allocates", ()), *step["results"]]
+    return [item for item in declared if "shape" in item]
 
 
 def keeps_ptx(arch: str) -> bool:

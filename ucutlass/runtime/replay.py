@@ -15,7 +15,7 @@ from ucutlass.runtime.calls import Call, CallOperand, Frame, PreparedLaunch, lau
 from ucutlass.runtime.devices import Device
 from ucutlass.runtime.operands import TMA_BYTES
 from ucutlass.runtime.packed import PackedWeights, fingerprint, note_update, numbers_of
-from ucutlass.runtime.plan import Launch, TorchCall, operand_names
+from ucutlass.runtime.plan import Launch, TorchCall, new_tensors, operand_names
 from ucutlass.runtime.values import Tensors, torch_op
 
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -40,8 +40,15 @@ def only_views(step: TorchCall) -> bool:
     return not step["aten"].startswith("as_strided.") and getattr(torch_op(step), "is_view", False)
 
 
+def wholes_of(step: Launch | TorchCall) -> dict[str, str]:
+    """For each result that is a slice of a concatenation, the name of that."""
+    results = step["results"] if "kernel" in step else []
+    return {item["name"]: item["within"]["name"] for item in results if "within" in item}
+
+
 def names_read(step: Launch | TorchCall) -> list[str]:
-    updated = [item["name"] for item in step["results"] if "shape" not in item]
+    new, stored = {item["name"] for item in new_tensors(step)}, [item["name"] for item in step["results"]]
+    updated = [name for name in (*stored, *wholes_of(step).values()) if name not in new]
     return operand_names(step) + updated + step["once"]
 
 
@@ -124,7 +131,7 @@ class Recorder:
         reads = {name: tensors[name] for name in names_read(step)}
         layouts, known = list(map(layout_of, reads.values())), dict(dims)
         prepared = self.run_step(step, self.frame)
-        made = {item["name"]: tensors[item["name"]] for item in step["results"] if "shape" in item}
+        made = {item["name"]: tensors[item["name"]] for item in new_tensors(step)}
         # An op such as t_ changes a tensor's layout, and so its place.
         self.is_valid &= layouts == list(map(layout_of, reads.values()))
         self.is_valid &= None not in map(layout_of, made.values())
@@ -148,8 +155,11 @@ class Recorder:
 
     def launch(self, step: Launch, prepared: PreparedLaunch, made: Tensors) -> Action:
         """Records a launch that needs no copy of any tensor."""
-        allocations = []
+        allocations, wholes = [], wholes_of(step)
         for name, tensor in made.items():
+            if whole := wholes.get(name):
+                self.name(name, self.places[whole].of_view(tensor, self.frame.tensors[whole]))
+                continue
             slot, stored = self.new_slot(), int(tensor.untyped_storage().nbytes() / tensor.itemsize)
             is_padded = stored != tensor.numel()
             # torch parses a plain tuple faster than a Size.

@@ -13,7 +13,7 @@ from ucutlass.codegen.swapped.choice import FEW_ROWS, configs, default_config, i
 from ucutlass.codegen.swapped.config import SwappedConfig, problem_of
 from ucutlass.codegen.swapped.cost import swapped_cost
 from ucutlass.codegen.swapped.rules import option_rules, swapped_rules
-from ucutlass.codegen.template import MARGIN, Context, Rounding, TestSize
+from ucutlass.codegen.template import MARGIN, Context, Rounding, TestSize, is_open
 from ucutlass.codegen.tiles import MMA_SYNC, mma_k, round_up
 from ucutlass.gpus import Gpu
 from ucutlass.language import ir
@@ -53,6 +53,7 @@ class SwappedGemm(GemmTemplate[SwappedConfig]):
     faster on the card `typical`."""
 
     cuda, loads = CudaTemplate("swapped_gemm.cuh", "SwappedGemm<Config>"), "aligned"
+    gathers = True
     typical: Gpu
     # Whether the other GEMM reads halves that are not K-major, as TMA can.
     other_transposes = False
@@ -67,8 +68,7 @@ class SwappedGemm(GemmTemplate[SwappedConfig]):
             return False
         if any(stage.codes) or options.schedule == "swapped":
             return True
-        is_open = replace(options, precision=None, output=None, promotion=None) == ir.Options()
-        if not (is_open and 0 < stage.m <= FEW_ROWS and stage.flops and self.reads_in_place(stage)):
+        if not (is_open(options) and 0 < stage.m <= FEW_ROWS and stage.flops and self.reads_in_place(stage)):
             return False
         config = default_config(
             problem_of(stage), options, ir.Target(gpu.arch, gpu.shared_bytes, gpu.sms), gpu

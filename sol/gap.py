@@ -1,7 +1,8 @@
 """The gap between a program's estimated time and the bound, divided among its statements."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from sol.cost import StageCost
 from sol.predict import Figures, Prediction, figures, predict
@@ -41,12 +42,16 @@ class StageGap:
 
 @dataclass(frozen=True)
 class Gap:
-    """`stages` are in program order. Views, and stages that read only weights, cost nothing in a call."""
+    """`stages` are in program order. Views, and stages that read only weights, cost nothing in a call.
+
+    `wholes` gives the concatenation that holds each tensor which is stored in a slice.
+    """
 
     prediction: Prediction
     sol_ms: float
     stages: tuple[StageGap, ...]
     estimate_ms: float
+    wholes: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def ratio(self) -> float | None:
@@ -94,4 +99,4 @@ def find_gap(lowered: Lowered, gpu: Gpu, sol_ms: float, compute_bound: bool) -> 
         for statement in statements
         if (own := launches[statement.results[0].name])
     )
-    return Gap(prediction, sol_ms, stages, prediction.total.estimate_ms)
+    return Gap(prediction, sol_ms, stages, prediction.total.estimate_ms, lowered.wholes)

@@ -74,13 +74,24 @@ def _stored(typed: Typed, gap: Gap) -> Iterator[Intermediate]:
         type = typed.types[name]
         return int(math.prod(typed.program.sizes(type.shape)) * ir.DTYPES[type.dtype].size)
 
-    returned = {typed.roots.get(each.name, each.name) for each in typed.program.returns}
-    writers = {result.name: stage for stage in gap.stages for result in stage.statement.results}
+    def owner(name: str) -> str:
+        root = typed.roots.get(name, name)
+        return gap.wholes.get(root, root)
+
+    returned = {owner(each.name) for each in typed.program.returns}
+    writers = {
+        gap.wholes.get(result.name, result.name): stage
+        for stage in gap.stages
+        for result in stage.statement.results
+    }
     reads: dict[str, list[tuple[str, ir.Statement, int]]] = {}
     for stage in gap.stages:
         views: dict[str, int] = {}
-        for name in names_in(stage.statement):
-            if (root := typed.roots.get(name, name)) in writers and writers[root] is not stage:
+        made = {result.name for result in stage.statement.results}
+        # What a concatenation copies lies outside it.
+        own = {gap.wholes.get(name, name) for name in made if _work(stage.statement, typed) == "gather"}
+        for name in (name for name in names_in(stage.statement) if name not in made):
+            if (root := owner(name)) in writers and root not in own:
                 views[root] = min(views.get(root, 0) + size(name), size(root))
         for root, moved in views.items():
             reads.setdefault(root, []).append((stage.label, stage.statement, moved))

@@ -18,7 +18,7 @@ from ucutlass.language import ir
 from ucutlass.language.layouts import channels_last_order
 from ucutlass.runtime.devices import EmulatedDevice
 from ucutlass.runtime.executor import Executor
-from ucutlass.runtime.operands import new_results
+from ucutlass.runtime.operands import add_results
 from ucutlass.runtime.plan import Launch
 from ucutlass.runtime.values import Tensors, resolve
 
@@ -92,7 +92,7 @@ class _Selective(Executor):
     def launch(self, step: Launch, frame: Any) -> Any:
         name, profiles = step["results"][0]["name"], frame.gpu.emulator.profiles
         if name not in self.wanted:
-            return frame.tensors.update(new_results(step, frame.dims, CPU))
+            return add_results(step, frame.tensors, frame.dims, CPU)
         before, prepared = len(profiles), super().launch(step, frame)
         if len(profiles) > before:
             self.profiles[name] = profiles[-1]

@@ -29,12 +29,14 @@ def ranked_configs(scheduled: Scheduled, gpu: Gpu) -> list[tuple[float, Config]]
 def candidates(lowered: Lowered, gpu: Gpu) -> Iterator[ir.Program]:
     """Every stage at its best, then one stage at a time at its next best.
 
-    Work on weights is left as it is. Equal stages, as of repeated layers, share one setting.
+    Work on weights is left as it is, and so is a stage without a launch.
+    Equal stages, as of repeated layers, share one setting.
     """
     equals: dict[object, list[str]] = {}
     for region in single_stages(lowered.typed):
         name = region.program.stages[0].name
-        equals.setdefault((region.key, lowered.stages[name].config), []).append(name)
+        if name not in lowered.absorbed:
+            equals.setdefault((region.key, lowered.stages[name].config), []).append(name)
     groups = [(names, lowered.stages[names[0]]) for names in equals.values()]
     ranked = [(names, ranked_configs(first, gpu)) for names, first in groups if not first.is_constant]
     best = lowered.configs | {name: entries[0][1] for names, entries in ranked for name in names}

@@ -46,7 +46,7 @@ CASES = {
     "cat of many": (
         "torch.cat([x[:, :1], *x.split(3, 1)[:3], *y.chunk(2, 1)] * 2, 1)",
         {"x": "MK", "y": "MN"},
-        3,
+        2,
     ),
     "cat of weights": ("x @ torch.cat([weight(K, N), weight(K, M)], 1)", {"x": "MK"}, 2),
     "stack": ("torch.stack([x, y.exp(), x], 1) + 1", {"x": "MK", "y": "MK"}, 1),

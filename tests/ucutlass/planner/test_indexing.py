@@ -104,7 +104,7 @@ CASES = {
         {"x": "MK", "y": "MK"},
         1,
     ),
-    "stack of many": ("torch.stack([x, y] * 33)", {"x": "MK", "y": "MK"}, 11),
+    "stack of many": ("torch.stack([x, y] * 33)", {"x": "MK", "y": "MK"}, 9),
     "gather at a reduction": ("i.gather(1, x.argmax(1, True))", {"x": "MK", "i": "int64 MK"}, 1),
     "index_select": ("x.index_select(1, i).index_select(0, i[0])", {"x": "BMK", "i": "int64 N"}, 2),
     "advanced": (

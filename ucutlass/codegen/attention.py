@@ -68,6 +68,7 @@ class AttentionTemplate(Template[AttentionStage, AttentionConfig]):
     heights: tuple[int, ...]
     lengths: tuple[int, ...]
     is_warp_level: bool
+    config_type = AttentionConfig
 
     @abstractmethod
     def tiles(self, precision: str, depth: int, width: int) -> Tiles:
@@ -97,7 +98,7 @@ class AttentionTemplate(Template[AttentionStage, AttentionConfig]):
     def _with_tile(self, stage: AttentionStage, tile: tuple[int, int, int]) -> AttentionConfig:
         tiles = self.tiles(stage.precision, tile[2], stage.count(stage.axes.width))
         loads = any(term.reads and term.shape[-1:] not in ((), (1,)) for term in reachable([stage.score]))
-        return AttentionConfig(stage.precision, *tile, 2, 1, tiles, self.is_warp_level, loads)
+        return self.config_type(stage.precision, *tile, 2, 1, tiles, self.is_warp_level, loads)
 
     def _fitting(self, stage: AttentionStage, card: ir.Target) -> list[AttentionConfig]:
         """The tiles that fit the card, the usual one first. No tile is much higher than the stage."""
@@ -105,7 +106,7 @@ class AttentionTemplate(Template[AttentionStage, AttentionConfig]):
         depth = round_up(stage.count(stage.axes.depth), 16)
         tiles = itertools.product((height for height in self.heights if height <= highest), self.lengths)
         configs = (self._with_tile(stage, (*tile, depth)) for tile in tiles)
-        return [c for c in configs if c.held_values <= MOST_VALUES and c.shared_bytes(2) <= card.shared_bytes]
+        return [config for config in configs if all(rule.holds for rule in self._rules(config, card))]
 
     def _split(self, stage: AttentionStage, config: AttentionConfig, card: ir.Target) -> int:
         """As many parts as fill the card once."""

@@ -1,7 +1,7 @@
 """The configuration of an attention kernel, and the shared memory and registers that it takes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ucutlass.codegen.tiles import round_up
 from ucutlass.language import ir
@@ -41,6 +41,8 @@ class AttentionConfig:
     is_warp_level: bool
     reads_by_key: bool
 
+    on_tcgen05: ClassVar[bool] = False
+
     @property
     def options(self) -> ir.Options:
         tile = (self.rows, self.keys, self.depth)
@@ -68,19 +70,28 @@ class AttentionConfig:
     def stage_bytes(self) -> int:
         return self.keys * (self.key_bytes + self.tiles.width * self.element_bytes)
 
+    @property
+    def rows_at_once(self) -> int:
+        """Those that one read of a tile from shared memory serves, on wgmma, mma.sync or the CUDA cores."""
+        return 64 if not self.is_warp_level else 16 if self.mode.on_tensor_cores else 8
+
     def shared_bytes(self, stages: int) -> int:
         """With the four barriers of each stage."""
         return self.rows * self.key_bytes + stages * (self.stage_bytes + 32 * (not self.is_warp_level))
 
     @property
+    def held_sums(self) -> int:
+        """A thread's registers for sums. wgmma promotes a whole tile at once."""
+        return self.tiles.width // 2 * (2 if self.promotes and not self.is_warp_level else 1)
+
+    @property
     def held_values(self) -> int:
-        """A thread's registers for sums, scores and weights. wgmma promotes a whole tile at once.
+        """A thread's registers for sums, scores and weights.
 
         A score that loads holds its address too, and about half of them their elements.
         """
-        sums = self.tiles.width // 2 * (2 if self.promotes and not self.is_warp_level else 1)
         loads = self.keys * 5 // 4 * self.reads_by_key
-        return sums + self.keys // 2 + self.keys * self.mode.parts // 4 + loads
+        return self.held_sums + self.keys // 2 + self.keys * self.mode.parts // 4 + loads
 
 
 def operand_bytes(precision: str) -> int:

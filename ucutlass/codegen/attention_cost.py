@@ -97,12 +97,11 @@ def _tile_time(
         1e-9 / gpu.clock_ghz,
     )
     used = min(1, warps * sharing / SCHEDULERS) / gpu.sms
-    peak = gpu.peaks["bf16"] * mma_sync_share(gpu) if mode.on_tensor_cores else gpu.peaks["fp32"]
+    share = 1 if config.on_tcgen05 else mma_sync_share(gpu)
+    peak = gpu.peaks["bf16"] * share if mode.on_tensor_cores else gpu.peaks["fp32"]
     peak = peak * rates.tensor_share * used
     products = 2 * scores * (config.depth + config.tiles.width) * mode.products / peak
-    # wgmma reads a tile from shared memory once for 64 rows, mma.sync for 16, and the CUDA cores for 8.
-    readers = config.rows // (64 if not config.is_warp_level else 16 if mode.on_tensor_cores else 8)
-    read = readers * config.stage_bytes + config.rows * config.key_bytes
+    read = config.rows // config.rows_at_once * config.stage_bytes + config.rows * config.key_bytes
     products = max(products, read / SHARED_BYTES_PER_CYCLE * cycle)
     terms = reachable([stage.masking.open_score])
     instructions: float = flops_of(terms) + LOAD_INSTRUCTIONS * sum(
@@ -115,8 +114,9 @@ def _tile_time(
     # With one warp on each scheduler, nothing runs while it waits.
     exposed = rates.exposed_share if warps * sharing > SCHEDULERS else math.sqrt(rates.exposed_share)
     unit = "tensor cores" if mode.on_tensor_cores and products > steps else "CUDA cores"
+    waits = ceil_div(warps, MOST_WARPS) * TILE_CYCLES * cycle / sharing
     times = {
-        unit: max(products, steps) + exposed * min(products, steps) + TILE_CYCLES * cycle / sharing,
+        unit: max(products, steps) + exposed * min(products, steps) + waits,
         "L2": config.stage_bytes / from_l2 * cycle,
         "load latency": LOAD_LATENCY_S / (config.stages - config.is_warp_level) / sharing,
     }

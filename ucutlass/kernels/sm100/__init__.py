@@ -1,6 +1,7 @@
 """Templates for a B200, on tcgen05 and TMA."""
 
+from ucutlass.kernels.sm100.attention import Sm100Attention
 from ucutlass.kernels.sm100.gemm import Sm100Gemm
 from ucutlass.kernels.sm100.swapped import Sm100Swapped
 
-TEMPLATES = (Sm100Swapped(), Sm100Gemm())
+TEMPLATES = (Sm100Swapped(), Sm100Gemm(), Sm100Attention())

@@ -17,11 +17,14 @@ struct TensorCoreProducts {
   // 16 x 16 elements, for each part.
   using Square = uint32_t[kParts][4];
 
+  // The lane reads `row` of the square at `top`. Every square's rows and every panel are swizzled alike, so both
+  // are added after the swizzle. Otherwise ptxas keeps the address of each square in a register.
   template <class Load, class Tile>
-  static __device__ __forceinline__ void read(Square& to, char const* tile, int row, int step, int half) {
+  static __device__ __forceinline__ void read(Square& to, char const* tile, int top, int row, int step, int half) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      auto const* from = tile + Tile::at(row, (step * kParts + part) * 32 + half * 16);
+      int const byte = (step * kParts + part) * 32, within = byte % Tile::kPitch;
+      auto const* from = tile + Tile::at(row, within + half * 16) + Tile::unswizzled(top, byte - within);
       Load::copy(*reinterpret_cast<cute::uint128_t const*>(from), to[part][0], to[part][1], to[part][2], to[part][3]);
     }
   }
@@ -45,10 +48,10 @@ struct TensorCoreProducts {
 #pragma unroll
     for (int step = 0; step < Config::kDepth / 16; ++step) {
       Square queries, keys;
-      read<cute::SM75_U32x4_LDSM_N, typename Tiles::Q>(queries, q, first + lane % 16, step, lane / 16);
+      read<cute::SM75_U32x4_LDSM_N, typename Tiles::Q>(queries, q, first, lane % 16, step, lane / 16);
 #pragma unroll
       for (int j = 0; j < Config::kKeys / 16; ++j) {
-        read<cute::SM75_U32x4_LDSM_N, typename Tiles::K>(keys, k, 16 * j + lane / 16 * 8 + lane % 8, step,
+        read<cute::SM75_U32x4_LDSM_N, typename Tiles::K>(keys, k, 16 * j, lane / 16 * 8 + lane % 8, step,
                                                          lane / 8 % 2);
         multiply(scores + 8 * j, queries[0], queries[kParts - 1], keys);
       }
@@ -67,7 +70,7 @@ struct TensorCoreProducts {
 #pragma unroll
       for (int step = 0; step < Config::kKeys / 16; ++step) {
         Square values;
-        read<cute::SM75_U16x8_LDSM_T, typename Tiles::V>(values, v, 16 * step + lane % 16, j, lane / 16);
+        read<cute::SM75_U16x8_LDSM_T, typename Tiles::V>(values, v, 16 * step, lane % 16, j, lane / 16);
         multiply(Config::kPromotes ? fresh : sums + 8 * j, weights.words[0][step], weights.words[kParts - 1][step],
                  values);
       }

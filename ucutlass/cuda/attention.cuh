@@ -301,6 +301,10 @@ struct WarpRows {
         float const score = Config::score(p.in, rows[i / 2 % 2], max(key, range.first), scores[i]);
         scores[i] = key >= range.first ? score : Config::kSoftmax ? -INFINITY : 0.f;
       }
+#if __CUDA_ARCH__ >= 1000
+      // This keeps the branch. For Blackwell, ptxas 13.0 would predicate both sides, and every tile would issue both.
+      __nanosleep(0);
+#endif
     }
     if constexpr (Config::kSoftmax) {
       float const before[2] = {peak[0], peak[1]};

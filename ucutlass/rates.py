@@ -54,6 +54,8 @@ FITTED_ATTENTION = {
     "h200": AttentionRates(5.15, 5.23, 0.676, 0.0887, 0.819, 0.131),
     "a100-sxm": AttentionRates(8.22, 6.87, 0.623, 0.02, 0.673, 0.121),
     "l40s": AttentionRates(0.5, 6.4, 0.6, 1, 0.781, 0.184),
+    "b200": AttentionRates(0.512, 7.9, 1, 0.41, 0.696, 0.158),
+    "rtx-pro-6000": AttentionRates(0.503, 6.98, 0.751, 0.975, 0.846, 0.163),
 }
 
 

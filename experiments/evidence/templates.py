@@ -129,6 +129,7 @@ B200 = (
     Template("GEMM, parts of K", _gemm("f32", ".with_precision(tf32)", 256, 256, 65536), _PRODUCT),
     # No recording of a card tells how tcgen05.mma adds in fp8.
     Template("GEMM, fp8", _gemm("e4m3", _F32), _PRODUCT),
+    Template("attention", _RELU_ATTENTION, _HEADS | {"T": 300}),
 )
 
 

@@ -36,6 +36,7 @@ EXAMPLES = {
     "DirectConv": ("h100-sxm", CONV.format(".with_algorithm(direct)").replace("=256", "=32")),
     "BoxConv": ("h100-sxm", CONV.format(".with_precision(tf32).with_algorithm(box)").replace("=256", "=72")),
     "Sm90Attention": ("h100-sxm", ATTENTION),
+    "Sm100Attention": ("b200", ATTENTION),
     "WarpAttention": ("a100-sxm", ATTENTION),
     "MapTemplate": ("h100-sxm", "input x: f32[M=8192, N=4096] y = map(x) >> softmax(it)"),
     "SortTemplate": ("h100-sxm", "input x: f32[M=64, N=4096] y, order = sort(x)"),

@@ -88,10 +88,12 @@ def test_grouped_causal_heads_with_a_prologue_and_an_epilogue(device, sizes):
     assert kernel.launches == 1 and result.is_contiguous()
 
 
-def test_a_causal_mask_skips_the_hidden_tiles():
+def test_a_causal_mask_skips_the_hidden_tiles(card):
+    """A B200's block has 256 rows, so more of its tiles lie on the diagonal."""
     emulator = ucutlass.Emulator()
     ucutlass.compile(PREFILL, emulator=emulator)(*prefill_inputs(1, 1, 1, 1024, 1024, 128))
-    assert 0.5 < emulator.counts.wgmma_multiply_adds / (2 * 1024 * 1024 * 128) <= 0.6
+    share = emulator.counts.wgmma_multiply_adds / (2 * 1024 * 1024 * 128)
+    assert 0.5 < share <= (0.625 if card == "b200" else 0.6)
 
 
 def test_sizes_that_the_kernel_cannot_take_are_refused(device):

@@ -46,7 +46,8 @@ class Sm100Attention(TmaAttentionTemplate):
             "tile",
             columns <= COLUMNS,
             f"the scores and sums of this tile need {columns} columns of tensor memory; a B200 has {COLUMNS}",
-            f"use {LANES} rows" + ", or fewer keys" * (columns - 2 * (config.keys - min(self.lengths)) <= COLUMNS),
+            f"use {LANES} rows"
+            + ", or fewer keys" * (columns - 2 * (config.keys - min(self.lengths)) <= COLUMNS),
         )
         yield from super()._rules(config, card)
 

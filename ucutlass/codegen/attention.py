@@ -142,7 +142,9 @@ class AttentionTemplate(Template[AttentionStage, AttentionConfig]):
             config.held_values <= MOST_VALUES,
             f"{config.keys} keys at a time need {config.held_values} registers for scores and sums, "
             f"and a thread has {MOST_VALUES} for them",
-            "use a tile with fewer keys",
+            "use a tile with fewer keys"
+            if config.keys > min(self.lengths)
+            else f"use a tile of {min(self.heights)} rows",
         )
         yield Rule(
             "stages tile",

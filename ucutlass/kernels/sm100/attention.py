@@ -12,6 +12,8 @@ from ucutlass.language.kinds.attention import MAX_HEAD, AttentionStage
 LANES, COLUMNS, COLUMNS_AT_ONCE = 128, 512, 32
 # From sm100_attention.cuh: seven barriers besides those of the stages, and the address of tensor memory.
 BARRIER_BYTES = 64
+# A thread's registers for the positions, peaks and totals of a second band of 128 rows.
+BAND_REGISTERS = 16
 
 
 class Sm100AttentionConfig(AttentionConfig):
@@ -27,7 +29,8 @@ class Sm100AttentionConfig(AttentionConfig):
     @property
     def held_sums(self) -> int:
         """Sums stay in tensor memory unless they are promoted, and pass through registers in pieces."""
-        return self.rows // LANES * self.tiles.width // 2 * self.promotes + COLUMNS_AT_ONCE
+        bands = self.rows // LANES
+        return bands * self.tiles.width // 2 * self.promotes + COLUMNS_AT_ONCE + (bands - 1) * BAND_REGISTERS
 
 
 class Sm100Attention(TmaAttentionTemplate):

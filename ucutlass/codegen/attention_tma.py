@@ -5,7 +5,7 @@ from ucutlass.codegen.attention_config import PANELS, Tiles, operand_bytes, wide
 from ucutlass.language.kinds.attention import AttentionStage
 from ucutlass.language.precisions import PRECISIONS
 
-# The widest values in bf16x3. Wider ones overfill Hopper's registers, and may overfill a B200's shared memory.
+# The widest values in bf16x3. Wider ones overfill Hopper's registers, or a B200's shared memory.
 MOST_PROMOTED = 128
 # Their products have 64 rows or more. Up to this many, warps of 16 rows waste less.
 FEW_ROWS = 32

@@ -1,4 +1,4 @@
-"""The instructions of tensor memory, tcgen05 and cluster launch control, as rows for instructions.py."""
+"""The instructions of tensor memory, tcgen05, block scales and cluster launch control, as rows."""
 
 from collections.abc import Callable
 
@@ -15,6 +15,13 @@ def _mma(groups: dict[str, str], shape: tuple[int, ...]) -> str:
     if len(shape) != (7 if scales else 5 + bool(masks)):
         return 'trap(t, "unsupported", "a tcgen05.mma that scales its accumulator is not emulated");'
     return f"tcgen05_mma(t, {groups['blocks']}, MmaKind::{kind}, {in_tensor_memory}, {masks}, {scales});"
+
+
+def _scaled_mma_sync(groups: dict[str, str], shape: tuple[int, ...]) -> str:
+    if groups["kind"] == "mxf8f6f4" and "e2m1" in (groups["A"], groups["B"]):
+        return 'trap(t, "unsupported", "an mma.sync whose 4-bit elements take a byte each is not emulated");'
+    scales, are_powers = _SCALES[groups["vector"] or groups["kind"]], str(groups["scale"] == "8m0").lower()
+    return f"return mma_sync(t, Element::{groups['A']}, Element::{groups['B']}, {scales}, {are_powers});"
 
 
 def _move(groups: dict[str, str], shape: tuple[int, ...]) -> str:
@@ -44,6 +51,13 @@ ROWS: list[tuple[str, str | Callable[[dict[str, str], tuple[int, ...]], str]]] =
         rf"tcgen05\.mma{_GROUP}\.kind::(?P<kind>f16|tf32|i8|(mx)?f8f6f4|mxf4|mxf4nvf4)"
         r"(\.block_scale(\.(scale_vec::)?(?P<vector>[124]X|block16|block32))?)?",
         _mma,
+    ),
+    # The qualifiers of a block-scaled mma.sync come before its shape or after it.
+    (
+        r"mma\.sync(?=.*\.block_scale)(?=.*\.m16n8k(32|64))(?=.*\.kind::(?P<kind>mxf8f6f4|mxf4nvf4|mxf4)\b)"
+        r"(\.m16n8k\d+|\.row\.col|\.kind::\w+|\.block_scale|\.scale_vec::(?P<vector>[124]X))+"
+        r"\.f32\.(?P<A>e4m3|e5m2|e2m1)\.(?P<B>e4m3|e5m2|e2m1)\.f32\.ue(?P<scale>8m0|4m3)",
+        _scaled_mma_sync,
     ),
     (rf"tcgen05\.cp{_GROUP}\.128x(?P<bits>128|256)b", "tcgen05_copy(t, $blocks, 128, $bits);"),
     (rf"tcgen05\.cp{_GROUP}\.32x128b\.warpx4", "tcgen05_copy(t, $blocks, 32, 128);"),

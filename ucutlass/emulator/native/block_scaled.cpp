@@ -17,8 +17,11 @@ struct Line {
 };
 
 s32 exponent_of(f64 value, s32 subnormal) {
-  return value == 0 || !std::isfinite(value) ? kZeroExponent : std::max(std::ilogb(value), subnormal);
+  s32 biased = bits_as<u64>(value) >> 52 & 0x7ff;
+  return biased == 0 || biased == 0x7ff ? kZeroExponent : std::max(biased - 1023, subnormal);
 }
+
+f64 power_of_two(s32 exponent) { return bits_as<f64>(u64(exponent + 1023) << 52); }
 
 std::vector<Line> scaled_lines(const Factor& factor, const Scales& scales) {
   u32 depth = depth_of(factor.element);
@@ -28,7 +31,7 @@ std::vector<Line> scaled_lines(const Factor& factor, const Scales& scales) {
       u8 bits = scales.words[at] >> 8 * (k * scales.count / depth);
       f64 scale = !scales.are_powers ? get_e4m3(bits & 0x7f)
                   : bits == 0xff     ? NAN
-                                     : std::ldexp(1., bits - 127);
+                                     : power_of_two(bits - 127);
       f32 value = factor.values[k * factor.extent + at];
       lines[at].values[k] = scale * value;
       lines[at].exponents[k] = exponent_of(scale, scales.are_powers ? -127 : -6);
@@ -48,10 +51,10 @@ template <u32 kTerms, u32 kProducts> f32 scaled_sum(const Line& a, const Line& b
     exact += terms[term];
   }
   if (!std::isfinite(exact)) return exact == exact ? f32(exact) : get_f32(0x7fffffff);
-  f64 scale = std::ldexp(1., kept_bits - largest);
+  f64 scale = power_of_two(kept_bits - largest);
   s64 units = s64(c * scale);
   for (f64 term : terms) units += s64(term * scale);
-  f64 sum = units / scale;
+  f64 sum = units * power_of_two(largest - kept_bits);
   return std::fabs(sum) >= 0x1p128 ? std::copysign(INFINITY, sum) : round_to_f32(rz, sum);
 }
 

@@ -145,7 +145,7 @@ void move_matrices(Thread&, Access, Space, int count, bool transposed);
 void copy_tensor_map(Thread&);
 void tma_wait(Thread&, u32 groups_left);
 void wgmma(Thread&, u32 n, Element a, Element b, bool a_is_in_registers);
-void mma_sync(Thread&, Element a, Element b);
+void mma_sync(Thread&, Element a, Element b, u32 scales = 0, bool scales_are_powers = false);
 void wgmma_fence(Thread&);
 void wgmma_commit(Thread&);
 void wgmma_wait(Thread&, u32 groups_left);

@@ -158,22 +158,33 @@ void multiply_add(const Factor& a, const Factor& b, f32* d) {
 // halves, of row r + 8.
 void unpack_fragment(Thread& t, int first, u32 halves, Element element, u32 extent, f32* values) {
   with_format(element, [&](auto bits, auto decode) {
-    constexpr u32 kEach = 4 / sizeof bits;
+    const u32 each = element == Element::e2m1 ? 8 : 4 / sizeof bits;
     for (u32 chunk = 0; chunk < 2; ++chunk)
       for (u32 half = 0; half < halves; ++half) {
         u64 word = t.operand(first + chunk * halves + half);
-        f32* to = values + (chunk * 4 + t.lane % 4) * kEach * extent + t.lane / 4 + half * 8;
-        for (u32 at = 0; at < kEach; ++at) to[at * extent] = decode(word >> 32 / kEach * at);
+        f32* to = values + (chunk * 4 + t.lane % 4) * each * extent + t.lane / 4 + half * 8;
+        for (u32 at = 0; at < each; ++at) to[at * extent] = decode(word >> 32 / each * at);
       }
   });
 }
 
-// m16n8, with 32 bytes of K. Operands: four results, four registers of A, two of B, four addends.
-void mma_sync(Thread& t, Element a_element, Element b_element) {
+// The operands from `first` on are a word of scales, the first of its bytes that count, and the lanes of each
+// quad that give it: one for each of the quad's `halves` of the matrix.
+static void gather_scales(Thread& t, int first, u32 halves, Scales& scales) {
+  u32 byte = u16(t.operand(first + 1)), givers = u16(t.operand(first + 2));
+  if (byte > 3 || byte % scales.count || givers >= 4 / halves)
+    fail(t, "unsupported", format("this mma.sync has no scales at the selectors {%u, %u}", byte, givers));
+  if (t.lane % 4 / halves == givers) scales.words[t.lane / 4 + t.lane % halves * 8] = t.operand(first) >> 8 * byte;
+}
+
+// m16n8, with 32 bytes of K. Operands: four results, four registers of A, two of B, four addends, and if a row
+// has `scales`, three for those of A and three for those of B.
+void mma_sync(Thread& t, Element a_element, Element b_element, u32 scales, bool scales_are_powers) {
   u32 lanes = gather(t, ~0u);
   if (!lanes) return;
   if (lanes != ~0u) fail(t, "barrier", "mma.sync needs all 32 lanes");
-  f32 a[kMostDepth * 16], b[kMostDepth * 8], d[16][8];
+  f32 a[2 * kMostDepth * 16], b[2 * kMostDepth * 8], d[16][8];
+  Scales of_a{scales, scales_are_powers, std::vector<u32>(scales ? 16 : 0)}, of_b = of_a;
   auto sum = [&](Thread& lane, u32 i) -> f32& {
     return d[lane.lane / 4 + i / 2 * 8][lane.lane % 4 * 2 + i % 2];
   };
@@ -181,9 +192,11 @@ void mma_sync(Thread& t, Element a_element, Element b_element) {
     unpack_fragment(lane, 4, 2, a_element, 16, a);
     unpack_fragment(lane, 8, 1, b_element, 8, b);
     for (u32 i = 0; i < 4; ++i) sum(lane, i) = get_f32(lane.operand(10 + i));
+    if (scales) gather_scales(lane, 14, 2, of_a), gather_scales(lane, 17, 1, of_b);
   });
   bool is_fp8 = a_element == Element::e4m3 || a_element == Element::e5m2;
-  if (is_fp8 && (session->capability == 90 || session->capability / 10 == 10)) add_as_halves(a, b, d[0]);
+  if (scales) multiply_add_scaled({a_element, 16, a}, of_a, {b_element, 8, b}, of_b, d[0]);
+  else if (is_fp8 && (session->capability == 90 || session->capability / 10 == 10)) add_as_halves(a, b, d[0]);
   else multiply_add({a_element, 16, a}, {b_element, 8, b}, d[0]);
   for_lanes(*t.warp, lanes, [&](Thread& lane) {
     for (u32 i = 0; i < 4; ++i) lane.operand(i) = put_f32(sum(lane, i));

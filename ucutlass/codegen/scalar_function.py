@@ -9,9 +9,11 @@ from ucutlass.language.ops import INDEX, OPS, POSITION
 from ucutlass.language.terms import Term, power_of
 
 ELEMENTS = {
-    **{dtype: dtype.upper() for dtype in (*ir.KERNEL_DTYPES, "e4m3")},
+    **{dtype: dtype.upper() for dtype in (*ir.KERNEL_DTYPES, "e4m3", "e8m0")},
     **{dtype: f"Whole<{ir.DTYPES[dtype].torch}_t>" for dtype in ir.INTEGER_DTYPES},
     "bool": "Bool",
+    # Pairs are only copied.
+    ir.PAIRS: "Whole<uint8_t>",
 }
 # An epilogue's scalars come in blocks of this many, so that most epilogues fit one built GEMM.
 SCALAR_BLOCK = 16

@@ -7,7 +7,7 @@ from ucutlass.codegen.cost import LOAD_LATENCY_S, largest
 from ucutlass.codegen.rules import MAX_EXTENT, Rule
 from ucutlass.gpus import Gpu
 from ucutlass.language import ir
-from ucutlass.language.precisions import PRECISIONS, Precision
+from ucutlass.language.precisions import BLOCK_FORMATS, PRECISIONS, Precision
 
 MMA_K_BYTES = 32
 DEFAULT_PROMOTION = 512
@@ -29,6 +29,7 @@ STEPS_WITHOUT_PROMOTION = {
     "bf16": 4096,
     "fp8": 8,
     "int8": MAX_EXTENT,
+    **dict.fromkeys(BLOCK_FORMATS, 4096),
 }
 # Up to these counts, on any card, options that leave no room for promotion are legal, and go without it.
 # The model of rounding then counts the larger bias.
@@ -68,8 +69,12 @@ def mma_sync_share(gpu: Gpu) -> float:
 
 
 def tensor_rate(gpu: Gpu, precision: str, on_tcgen05: bool = False) -> float:
-    """One SM's FLOP/s. A tensor core takes operands at one rate in bytes, whatever their type."""
-    rate = gpu.peaks["bf16"] * mma_k(precision) / mma_k("bf16") * gpu.rates.tensor_share / gpu.sms
+    """One SM's FLOP/s. A tensor core takes operands at one rate in bytes, whatever their type.
+
+    A GeForce card's sums in fp32 run at half its peak, but not in the block-scaled modes.
+    """
+    peak = gpu.peaks["fp16" if precision in BLOCK_FORMATS else "bf16"]
+    rate = peak * mma_k(precision) / mma_k("bf16") * gpu.rates.tensor_share / gpu.sms
     return rate if on_tcgen05 else rate * mma_sync_share(gpu)
 
 
@@ -79,8 +84,17 @@ def sms_for_clusters(sms: int, blocks: int) -> int:
 
 
 def swizzled_ks(precision: str) -> list[int]:
-    """The values of tile k that make one swizzled row of 128, 64 or 32 bytes."""
-    return [steps * mma_k(precision) for steps in (4, 2, 1) if steps >= PRECISIONS[precision].parts]
+    """The values of tile k that make one swizzled row of 128, 64 or 32 bytes.
+
+    A k-tile has whole words of block scales.
+    """
+    least = 4 if precision == "mxfp8" else PRECISIONS[precision].parts
+    return [steps * mma_k(precision) for steps in (4, 2, 1) if steps >= least]
+
+
+def with_scales(precision: str) -> float:
+    """How many times larger an operand is together with its block scales."""
+    return 1 + 1 / BLOCK_FORMATS[precision].stored_group if precision in BLOCK_FORMATS else 1
 
 
 @dataclass(frozen=True)
@@ -110,8 +124,13 @@ class TileConfig:
         return self.tile[2] // self.mode.parts
 
     @property
+    def line_bytes(self) -> int:
+        """Those of one row in a k-tile, with its block scales."""
+        return int(self.tile[2] * self.element_bytes * with_scales(self.precision))
+
+    @property
     def stage_bytes(self) -> int:
-        return (self.tile[0] + self.tile[1]) * self.tile[2] * self.element_bytes
+        return (self.tile[0] + self.tile[1]) * self.line_bytes
 
     @property
     def tile_text(self) -> str:
@@ -142,11 +161,10 @@ class TileConfig:
 
         `rows` are those of both operands. A tile loads none beyond them, and a cluster shares its loads.
         """
-        (m, n, k), rates = self.tile, gpu.rates
+        (m, n, _), rates = self.tile, gpu.rates
         peak = tensor_rate(gpu, self.precision)
         a, b = (
-            size / ceil_div(size, side) * k * self.element_bytes
-            for size, side in zip(rows, (m, n), strict=True)
+            size / ceil_div(size, side) * self.line_bytes for size, side in zip(rows, (m, n), strict=True)
         )
         from_l2 = (a / cluster[1] + b / cluster[0]) * busy_sms / gpu.sms
         times = {

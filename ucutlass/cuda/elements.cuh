@@ -53,6 +53,15 @@ struct E4M3 {
   }
 };
 
+// A power of two, without a sign or a zero.
+struct E8M0 {
+  using Bits = uint8_t;
+  static __device__ __forceinline__ float decode(Bits bits) {
+    return __uint_as_float(uint32_t(bits) << 23 | (bits == 0 || bits == 255) << 22);
+  }
+  static __device__ __forceinline__ Bits encode(float x) { return __float_as_uint(to_e8m0(x)) >> 23; }
+};
+
 template <class Integer>
 struct Whole {
   using Bits = std::make_unsigned_t<Integer>;

@@ -57,6 +57,12 @@ __device__ __forceinline__ float to_e4m3(float x) {
   return copysignf(__fsub_rn(__fadd_rn(size, power), power), x);
 }
 
+// The power of two that is nearest to the size, from 2^-127 on. A tie rounds up, and an overflow gives NaN.
+__device__ __forceinline__ float to_e8m0(float x) {
+  uint32_t const size = __float_as_uint(x) & 0x7fffffff, power = (size + 0x400000) & 0xff800000;
+  return __uint_as_float(size <= 0x400000 ? 0x400000 : power >= 0x7f800000 ? 0x7fc00000 : power);
+}
+
 // A cast to an integer keeps the low bits. A float is truncated first. One that 32 bits cannot hold, or 64
 // for i64 and u8, counts as the least integer, as on torch's CPU.
 __device__ __forceinline__ int64_t to_i64(int64_t x) { return x; }

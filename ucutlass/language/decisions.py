@@ -26,7 +26,7 @@ def aten_decides(op: str, result_dtypes: Iterable[str]) -> bool:
     """For an op left to PyTorch, by its name and overload."""
     function, _, overload = op.partition(".")
     is_stepped = function.removesuffix("_") in _STEPPED or overload.endswith("_mode")
-    return is_stepped or any(dtype in (*ir.INTEGER_DTYPES, "e4m3") for dtype in result_dtypes)
+    return is_stepped or any(dtype in (*ir.INTEGER_DTYPES, "e4m3", "e8m0") for dtype in result_dtypes)
 
 
 def deciding(op: str, args: Sequence[Any], numbers: Iterable[float]) -> Sequence[Any]:

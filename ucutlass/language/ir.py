@@ -21,6 +21,8 @@ DTYPES = {
     "f16": Dtype("float16", 2),
     "bf16": Dtype("bfloat16", 2),
     "e4m3": Dtype("float8_e4m3fn", 1),
+    "e8m0": Dtype("float8_e8m0fnu", 1),
+    "e2m1x2": Dtype("float4_e2m1fn_x2", 1),
     "f64": Dtype("float64", 8),
     "c64": Dtype("complex64", 8),
     "c128": Dtype("complex128", 16),
@@ -31,10 +33,12 @@ DTYPES = {
     "u8": Dtype("uint8", 1),
     "bool": Dtype("bool", 1),
 }
-# What a stage stores floats as. It also reads e4m3, and a map reads and stores integers.
+# What a stage stores floats as. It also reads e4m3 and e8m0, and a map reads and stores integers.
 KERNEL_DTYPES = ("f32", "f16", "bf16")
-# Only ops that are left to PyTorch have these.
-TORCH_ONLY_DTYPES = ("f64", "c64", "c128")
+# Two floats of 4 bits, the first in the low bits.
+PAIRS = "e2m1x2"
+# Only ops that are left to PyTorch have these, and a gemm's operands may be pairs.
+TORCH_ONLY_DTYPES = ("f64", "c64", "c128", PAIRS)
 INTEGER_DTYPES = ("i64", "i32", "i16", "i8", "u8", "bool")
 
 Dim = str | int

@@ -101,6 +101,7 @@ _TABLE = (
     Op("to_f16", "Tensor.half", "to_f16(x)", 2, decides=1),
     Op("to_bf16", "Tensor.bfloat16", "to_bf16(x)", 1, decides=1),
     Op("to_e4m3", "Tensor.to", "to_e4m3(x)", 7, keywords=(("dtype", "float8_e4m3fn"),), decides=1),
+    Op("to_e8m0", "Tensor.to", "to_e8m0(x)", 4, keywords=(("dtype", "float8_e8m0fnu"),), decides=1),
     *(
         Op(f"to_{dtype}", f"Tensor.{method}", f"to_{dtype}(x)", 3, "int", decides=1)
         for dtype, method in INTEGER_CASTS.items()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,25 @@ PRECISIONS = {
     "bf16": Precision("bf16", ("f32", "bf16"), "bf16", mantissa=7, lost_bits=16, autocast="bfloat16"),
     "fp8": Precision("e4m3", ("e4m3",), "fp8", mantissa=3, lost_bits=20),
     "int8": Precision("i8", ("i8",), "int8", mantissa=7, lost_bits=0),
+    "mxfp8": Precision("e4m3", (), "fp8", mantissa=3, lost_bits=20),
+    "nvfp4": Precision("e2m1x2", (), "fp4", mantissa=5, lost_bits=22),
 }
+
+
+class BlockFormat(NamedTuple):
+    """Each `group` values along K share a scale of the type `scale`. A stored element has `packed` values."""
+
+    scale: str
+    group: int
+    packed: int
+
+    @property
+    def stored_group(self) -> int:
+        return self.group // self.packed
+
+
+# The modes whose operands come with block scales. A mantissa above is that of a value times its scale.
+BLOCK_FORMATS = {"mxfp8": BlockFormat("e8m0", 32, 1), "nvfp4": BlockFormat("e4m3", 16, 2)}
 # The mode of a stage that names none, by the type of its operands.
 NATIVE_PRECISION = {"f32": "bf16x3", "f16": "fp16", "bf16": "bf16", "e4m3": "fp8", "i8": "int8"}
 # Those that a user may choose for an fp32 problem, and those of them that autocast has.

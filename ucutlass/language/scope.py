@@ -69,7 +69,10 @@ class Scope:
 
     def load(self, name: ir.Name | ir.Operand, integers: bool = False) -> Term:
         type = self.read(name.name, name.span)
-        if type.dtype in ir.TORCH_ONLY_DTYPES or len(type.shape) > MAX_RANK:
+        if type.dtype == ir.PAIRS and isinstance(name, ir.Name):
+            hint = "make it an operand of a gemm, or read its bytes through aten.view(…, torch.uint8)"
+            raise ProgramError(f"{name.name} is {type}, which no step can read", hint, name.span)
+        if type.dtype in set(ir.TORCH_ONLY_DTYPES) - {ir.PAIRS} or len(type.shape) > MAX_RANK:
             message = (
                 f"{name.name} is {type}; a stage reads no f64 or complex type, and at most {MAX_RANK} axes"
             )
@@ -164,7 +167,7 @@ class Scope:
 
 
 def check_store(name: str, dtype: str, value: Term, span: Span) -> None:
-    allowed = (*ir.KERNEL_DTYPES, "e4m3") + ir.INTEGER_DTYPES * (value.kind != "float")
+    allowed = (*ir.KERNEL_DTYPES, "e4m3", "e8m0") + ir.INTEGER_DTYPES * (value.kind != "float")
     if dtype not in allowed:
         hint = f"use one of {', '.join(allowed)}"
         hint += f", or end in to_{dtype}(it)" * (dtype in INTEGER_CASTS)

@@ -34,13 +34,19 @@ def _check_argument(scope: Scope, argument: ir.Argument, tensors: bool = True) -
         scope.read(argument.name, argument.span)
 
 
+def _keeps_elements(op: ir.TorchOp, result: ir.TensorType, source: ir.TensorType) -> bool:
+    """A view may read bytes as another type."""
+    is_bytes = op.function == "view" and ir.DTYPES[result.dtype].size == ir.DTYPES[source.dtype].size == 1
+    return result.dtype == source.dtype or (is_bytes and source.dtype in ("u8", ir.PAIRS))
+
+
 def _type_torch_op(scope: Scope, op: ir.TorchOp) -> None:
     """A view moves no data, and shares the memory of its source."""
     _check_argument(scope, op.arguments)
     source = op.args[0].name if op.args and isinstance(op.args[0], ir.Name) else ""
     for result in op.results:
         scope.declare(result.name, result.type, result.span)
-    if source in scope.types and all(r.type.dtype == scope.types[source].dtype for r in op.results):
+    if source in scope.types and all(_keeps_elements(op, r.type, scope.types[source]) for r in op.results):
         extents = scope.program.extents
         layout = extents(scope.types[source].shape), scope.strides[source]
         views = {r.name: view_strides(op, *layout, extents(r.type.shape)) for r in op.results}

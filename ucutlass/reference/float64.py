@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from ucutlass.language.kinds.gemm_codes import SCALED_GROUP
+from ucutlass.reference.blocks import is_real, swizzled_group, swizzled_values
 
 
 def multiply_groups(
@@ -30,6 +31,8 @@ def _times_scale(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 
 
 def scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, *_: Any, **options: Any) -> Any:
+    if swizzled_group(a, scale_a):
+        return swizzled_values(a, scale_a) @ swizzled_values(b.T, scale_b).T + (0 if bias is None else bias)
     return _times_scale(a, scale_a) @ _times_scale(b, scale_b) + (0 if bias is None else bias)
 
 
@@ -63,7 +66,7 @@ class _Widen(TorchDispatchMode):
         def widen(value: Any) -> Any:
             if isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize > 1:
                 return torch.float64
-            is_narrow = isinstance(value, torch.Tensor) and value.is_floating_point()
+            is_narrow = isinstance(value, torch.Tensor) and is_real(value)
             return value.double() if is_narrow and not func._schema.is_mutable else value
 
         function: Any = _IN_FLOAT64.get(func._schema.name, func)

@@ -12,6 +12,7 @@ from ucutlass.language import ir
 from ucutlass.language.parser import parse
 from ucutlass.language.stages import Typed
 from ucutlass.language.types import infer_types
+from ucutlass.reference.blocks import is_real
 from ucutlass.reference.float64 import in_float64
 from ucutlass.reference.kinds import REFERENCES
 from ucutlass.reference.terms import Arithmetic, Run
@@ -38,7 +39,7 @@ def _widened(typed: Typed, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
     copies = [
         (name, given, given.detach().double())
         for name in read
-        if (given := tensors[name]).is_floating_point() and given.dtype != torch.float64
+        if is_real(given := tensors[name]) and given.dtype != torch.float64
     ]
     tensors.update({name: wide for name, _, wide in copies})
     yield

@@ -4,6 +4,8 @@ import torch
 
 from ucutlass.language.kinds.gemm import GemmStage
 from ucutlass.language.kinds.gemm_codes import Codes
+from ucutlass.language.precisions import BLOCK_FORMATS
+from ucutlass.reference.blocks import block_values
 from ucutlass.reference.terms import Run
 
 
@@ -30,6 +32,10 @@ def dequantized(gemm: GemmStage, side: int, run: Run) -> torch.Tensor:
     """A as [..., M, K] or B as [..., K, N]. Where the kernel works in a half type, so does its simulation."""
     codes, is_exact = gemm.codes[side], run.arithmetic == "exact"
     values = _along_k(gemm, side, run, (gemm.node.a, gemm.node.b)[side].name)
+    if gemm.blocks:
+        scales = _along_k(gemm, side, run, gemm.blocks[side].name)
+        values = block_values(values, scales, BLOCK_FORMATS[gemm.precision].group)
+        values = values if is_exact else values.float()
     if codes:
         wide = torch.float64 if is_exact else torch.float32
         values = _unpacked(values, codes).to(wide) - codes.zero

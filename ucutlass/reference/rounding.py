@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from ucutlass.codegen.template import Rounding
 from ucutlass.codegen.tiles import ceil_div, mma_k
 from ucutlass.language import ir
-from ucutlass.language.precisions import PRECISIONS
+from ucutlass.language.precisions import BLOCK_FORMATS, PRECISIONS
 
 WORKING_ELEMENTS = 2**21
 # The sum between two promotions is followed in about this many runs, each with one exponent.
@@ -16,6 +16,8 @@ RUNS = 16
 def round_operand(values: torch.Tensor, precision: str) -> torch.Tensor:
     """What the tensor core sees of an operand, in float64."""
     values, mode = values.float().contiguous(), PRECISIONS[precision]
+    if precision in BLOCK_FORMATS:
+        return values.double()
     if mode.element == "f32":
         bits = values.view(torch.int32)
         nearest_even = (bits + 0xFFF + ((bits >> 13) & 1)) & ~0x1FFF

@@ -77,6 +77,7 @@ EVERY_OP = {
     "elu": ("elu(x, 0.5)", lambda x: F.elu(x, 0.5)),
     "to_f16": ("to_f16(x)", torch.Tensor.half),
     "to_bf16": ("to_bf16(x)", torch.Tensor.bfloat16),
+    "to_e8m0": ("to_e8m0(x)", lambda x: x.to(torch.float8_e8m0fnu)),
     "to_e4m3": ("to_e4m3(x)", lambda x: x.to(torch.float8_e4m3fn)),
     "floor_divide": ("x // 0.75 + x // -2", lambda x: x // 0.75 + x // -2),
     "remainder": ("x % -0.75", lambda x: x % -0.75),

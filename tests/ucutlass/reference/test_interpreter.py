@@ -71,6 +71,7 @@ CLOSED_FORMS = {
     "to_f16": ("to_f16(it / 3)", lambda x: x / 3),
     "to_bf16": ("to_bf16(it / 3)", lambda x: x / 3),
     "to_e4m3": ("to_e4m3(it * 1.01)", lambda x: x),
+    "to_e8m0": ("to_e8m0(it)", lambda x: 2 ** math.floor(math.log2(abs(x) * 4 / 3))),
     "floor_divide": ("it // 0.4", lambda x: x // 0.4),
     "remainder": ("it % -0.375", lambda x: x % -0.375),
     "fmod": ("fmod(it, 0.375)", lambda x: math.fmod(x, 0.375)),

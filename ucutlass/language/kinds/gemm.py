@@ -8,6 +8,7 @@ from typing import Self
 
 from ucutlass.errors import ProgramError
 from ucutlass.language import ir
+from ucutlass.language.kinds.gemm_blocks import BlockScales
 from ucutlass.language.kinds.gemm_codes import Codes
 from ucutlass.language.kinds.gemm_epilogue import (
     POOLED,
@@ -19,6 +20,7 @@ from ucutlass.language.kinds.gemm_epilogue import (
 )
 from ucutlass.language.kinds.gemm_operands import (
     Gemm,
+    operand_blocks,
     operand_codes,
     operand_precision,
     operand_shapes,
@@ -26,6 +28,7 @@ from ucutlass.language.kinds.gemm_operands import (
     product_axes,
 )
 from ucutlass.language.kinds.map import Output
+from ucutlass.language.precisions import BLOCK_FORMATS
 from ucutlass.language.scope import Scope
 from ucutlass.language.stages import GemmShape, Kind, Sizes, TypedStage, volume
 from ucutlass.language.terms import Shape, Term, flops_of
@@ -39,7 +42,8 @@ class GemmStage(TypedStage):
     which is -1 or -2. Each pair of `factors` multiplies to the columns, and the second is known before the
     stage. `k_major` says of each operand whether K is its contiguous axis. `triangles` says which of a, b
     and the result are known to be "triu" or "tril". `codes` says how each operand is quantised, and
-    `b_is_param` that a copy of B would be made only once.
+    `b_is_param` that a copy of B would be made only once. `blocks` are the scales of A and of B in a
+    block-scaled mode.
     """
 
     node: Gemm
@@ -64,6 +68,12 @@ class GemmStage(TypedStage):
     codes: tuple[Codes | None, Codes | None]
     b_is_param: bool
     group_count: int
+    blocks: tuple[BlockScales, ...]
+
+    @property
+    def stored_k(self) -> int:
+        """The size of `k_dim`, whose elements may be pairs of values."""
+        return self.k // 2 if self.dtype == ir.PAIRS else self.k
 
     @property
     def expands(self) -> bool:
@@ -77,7 +87,8 @@ class GemmStage(TypedStage):
     @property
     def divisors(self) -> list[tuple[ir.Dim, int]]:
         """The dimensions that follow from K, as in `Codes`."""
-        return [each for codes in self.codes if codes for each in codes.divisors]
+        of_blocks = [(each.groups, BLOCK_FORMATS[self.precision].stored_group) for each in self.blocks]
+        return [each for codes in self.codes if codes for each in codes.divisors] + of_blocks
 
     @property
     def shape(self) -> Shape:
@@ -166,7 +177,7 @@ def type_gemm(scope: Scope, stage: Gemm) -> GemmStage:
     dtype, precision = operand_precision(scope, stage)
     stored = stage.options.output or (dtype if dtype in ir.KERNEL_DTYPES else "bf16")
     axes = product_axes(a, b, stage.a.transposed, stage.groups is not None)
-    codes = operand_codes(scope, stage, a[-1], precision)
+    codes, blocks = operand_codes(scope, stage, a[-1], precision), operand_blocks(scope, stage, precision)
     integers = _integer_result(scope, stage, *axes, b[-1]) if dtype == "i8" and not any(codes) else None
     epilogue = integers or type_epilogue(scope, stage, *axes, b[-1], stored)
     batch, rows, first = epilogue.batch, epilogue.rows, epilogue.outputs[0]
@@ -178,6 +189,7 @@ def type_gemm(scope: Scope, stage: Gemm) -> GemmStage:
     k_axes = ((stage.a, -1 - stage.a.transposed), (stage.b, -2 + stage.b.transposed))
     a_k_major, b_k_major = (scope.strides[side.name][at] == 1 for side, at in k_axes)
     batches, m, n, k = (math.prod(scope.program.sizes(part)) for part in (batch, rows, b[-1:], a[-1:]))
+    k *= 2 if dtype == ir.PAIRS else 1
     return GemmStage(
         *(stage, dtype, precision, batch, rows, b[-1], a[-1], batches, m, n, k, (a_k_major, b_k_major)),
         ("", "", "") if stage.groups else triangles,
@@ -186,6 +198,7 @@ def type_gemm(scope: Scope, stage: Gemm) -> GemmStage:
         codes=codes,
         b_is_param=any(param.name == scope.root(stage.b.name) for param in scope.program.params),
         group_count=scope.program.sizes(b)[0] if stage.groups else 1,
+        blocks=blocks,
     )
 
 

@@ -86,7 +86,9 @@ def read_dequantize(
     return Dequantize(codes.name, transposed, **given, span=codes.span)
 
 
-def _tables(scope: Scope, operand: Dequantize, shape: Shape, axis: int, k: int) -> dict[str, ir.TensorType]:
+def table_types(
+    scope: Scope, operand: Dequantize, shape: Shape, axis: int, k: int, dtypes: Sequence[str]
+) -> dict[str, ir.TensorType]:
     """Each has the operand's shape, with the groups in place of K."""
     count, types = -(-k // operand.group) if operand.group else 1, dict[str, ir.TensorType]()
     for role, table in ((role, x) for role in TABLES if isinstance(x := getattr(operand, role), ir.Name)):
@@ -97,8 +99,8 @@ def _tables(scope: Scope, operand: Dequantize, shape: Shape, axis: int, k: int) 
             wanted = show(_with_axis(shape, axis, f"G={count}" if count > 1 else 1))
             hint = f"give every table the shape {wanted}; group=… is the length of a group along K"
             raise ProgramError(f"the {role} {table.name} is {type}, which does not fit", hint, table.span)
-        if type.dtype not in ir.KERNEL_DTYPES:
-            hint = f"convert it to {', '.join(ir.KERNEL_DTYPES)} in a map stage"
+        if type.dtype not in dtypes:
+            hint = f"give it the type {' or '.join(dtypes)}; a map stage converts it"
             raise ProgramError(f"the {role} {table.name} is {type.dtype}", hint, table.span)
     return types
 
@@ -132,14 +134,14 @@ def type_codes(scope: Scope, operand: ir.Operand, axis: int, k_dim: ir.Dim, dtyp
     require(
         group is None or (0 < group < 2**30 and group % multiple == 0),
         f"a group cannot have {group} elements",
-        f"use a multiple of {multiple}",
+        f"use a multiple of {multiple}" + ", or 32 with e8m0 scales" * (dtype == "e4m3"),
     )
     zero = int(operand.zero.value) if isinstance(operand.zero, ir.Number) else 0
     zeros = code_range(type.dtype, bits) if is_integer else range(1)
     require(
         zero in zeros, f"{zero} is no zero of {name}'s codes", f"use {zeros[0]} to {zeros[-1]}, or a tensor"
     )
-    tables = _tables(scope, operand, type.shape, axis, k)
+    tables = table_types(scope, operand, type.shape, axis, k, ir.KERNEL_DTYPES)
     require(tables or not group, "no table has groups", "remove group=…")
     require(
         expands or (list(tables) == ["scale"] and group and (bits, zero) == (8, 0)),

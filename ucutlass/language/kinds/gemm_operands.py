@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from ucutlass.errors import ProgramError
 from ucutlass.language import ir
+from ucutlass.language.kinds.gemm_blocks import BlockScales, block_precision, type_blocks
 from ucutlass.language.kinds.gemm_codes import CODE_DTYPES, Codes, Dequantize, type_codes
-from ucutlass.language.precisions import NATIVE_PRECISION, PRECISIONS
+from ucutlass.language.precisions import BLOCK_FORMATS, NATIVE_PRECISION, PRECISIONS
 from ucutlass.language.scope import Scope
 from ucutlass.language.terms import Shape, show
 
@@ -62,6 +63,11 @@ def operand_shapes(scope: Scope, stage: Gemm) -> tuple[Shape, Shape]:
 
 def operand_precision(scope: Scope, stage: Gemm) -> tuple[str, str]:
     dtype, other = scope.types[stage.a.name].dtype, scope.types[stage.b.name].dtype
+    if scaled := block_precision(scope, stage.a, stage.b):
+        if stage.options.precision not in (None, scaled):
+            message = f"{stage.options.precision} cannot multiply operands in {scaled}"
+            raise ProgramError(message, "remove with_precision", stage.where("precision"))
+        return dtype, scaled
     if dtype not in NATIVE_PRECISION:
         hint = f"A is {', '.join(NATIVE_PRECISION)}; convert it in a map stage"
         raise ProgramError(f"{stage.a.name} is {dtype}, which a gemm cannot multiply", hint, stage.a.span)
@@ -75,11 +81,28 @@ def operand_precision(scope: Scope, stage: Gemm) -> tuple[str, str]:
     return dtype, precision
 
 
+def _refuse_groups(stage: Gemm) -> None:
+    if stage.groups:
+        hint = "dequantise them in a map stage"
+        raise ProgramError("a grouped gemm takes no quantised operands", hint, stage.groups.span)
+
+
+def operand_blocks(scope: Scope, stage: Gemm, precision: str) -> tuple[BlockScales, ...]:
+    """The scales of A and of B, in a mode that has them."""
+    if precision not in BLOCK_FORMATS:
+        return ()
+    _refuse_groups(stage)
+    k_axes = ((stage.a, -1 - stage.a.transposed), (stage.b, -2 + stage.b.transposed))
+    return tuple(type_blocks(scope, operand, axis, precision) for operand, axis in k_axes)
+
+
 def operand_codes(
     scope: Scope, stage: Gemm, k_dim: ir.Dim, precision: str
 ) -> tuple[Codes | None, Codes | None]:
     """How A and B are quantised, unless they are multiplied as they are stored."""
     dtype = scope.types[stage.a.name].dtype
+    if precision in BLOCK_FORMATS:
+        return None, None
     if isinstance(stage.a, Dequantize) and dtype in ir.KERNEL_DTYPES:
         raise ProgramError(
             f"{stage.a.name} is {dtype}, and holds no codes", "remove dequantize", stage.a.span
@@ -90,9 +113,8 @@ def operand_codes(
         raise ProgramError(
             f"A has groups of {a.group}, and B of {b.group}", "give both one group", stage.b.span
         )
-    if (a or b) and stage.groups:
-        hint = "dequantise them in a map stage"
-        raise ProgramError("a grouped gemm takes no quantised operands", hint, stage.groups.span)
+    if a or b:
+        _refuse_groups(stage)
     if b and precision in ("fp32", "tf32"):
         hint = "use bf16x3, bf16 or fp16"
         raise ProgramError(f"weights cannot be expanded in {precision}", hint, stage.where("precision"))

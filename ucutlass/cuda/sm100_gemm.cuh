@@ -23,6 +23,7 @@ struct Sm100Params {
 
   typename Mainloop::A a;
   typename Mainloop::B b;
+  Sm100Scales<Config> scales;
   StripArguments<typename Config::Fused> fused;
   int const* ends;
   int m, n, batches, tiles_m, k_tiles, parts, count;
@@ -120,6 +121,7 @@ __global__ void __launch_bounds__(Sm100Mainloop<Config>::kThreads, 1)
     Place const& place = tile.place;
     p.a.load(a, barrier, place.batch, place.row + mainloop.rank * Config::kM, k_tile);
     p.b.load(b, barrier, place.batch, place.column + mainloop.rank * Config::kN / Config::kBlocks, k_tile);
+    if constexpr (Mainloop::kScaleBytes != 0) p.scales.load(b + Mainloop::B::kBytes, barrier, place, mainloop.rank, k_tile);
   };
   mainloop.run(for_tiles, load, [&](Tile const& tile, auto const& sums) {
     Place place = tile.place;
@@ -198,6 +200,9 @@ struct Sm100Gemm {
     Operand const* operands = call.tensors + sizes[5];
     if (!p.a.encode(operands[0], sizes[3], sizes[0], sizes[2]) || !p.b.encode(operands[1], sizes[3], sizes[1], sizes[2]))
       return cudaErrorInvalidValue;
+    if constexpr (Mainloop::kScaleBytes != 0) {
+      if (!p.scales.encode(call)) return cudaErrorInvalidValue;
+    }
     p.fused = strip_arguments<typename Config::Fused>(call, sizes + 5);
     p.ends = Config::kGrouped ? operands[2 + sizes[6]].as<int>() : nullptr;
     p.m = sizes[0], p.n = sizes[1], p.batches = sizes[3];

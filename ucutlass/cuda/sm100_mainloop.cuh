@@ -15,6 +15,12 @@
 
 namespace ucutlass {
 
+// The bytes of block scales that a stage ends in. sm100_scales.cuh has the case in which there are any.
+template <class Config, class = void>
+struct Sm100Scales {
+  static constexpr int kBytes = 0;
+};
+
 // A place in a ring of barriers, and the parity of the times that it has gone round.
 template <int Count>
 struct Turn {
@@ -30,7 +36,8 @@ template <class Config, int TileBytes = kTileBytes>
 struct Sm100Mainloop {
   static constexpr int kBlocks = Config::kBlocks, kM = Config::kM, kN = Config::kN, kStages = Config::kStages;
   static constexpr int kStrips = kM / kStripRows, kLoadingWarp = 8, kMultiplyingWarp = 9, kThreads = 384;
-  static constexpr int kSetColumns = kN > 128 ? 256 : kN > 64 ? 128 : kN;
+  static constexpr int kScaleBytes = Sm100Scales<Config>::kBytes;
+  static constexpr int kSetColumns = kN > 128 || kScaleBytes ? 256 : kN > 64 ? 128 : kN;
   using A = OperandTile<Config, kM, Config::kKMajorA, TileBytes>;
   using B = OperandTile<Config, kN / kBlocks, Config::kKMajorB, TileBytes>;
   using Cores = TensorCores<Config>;
@@ -38,7 +45,7 @@ struct Sm100Mainloop {
 
   // Of a pair's `loaded` and `taken`, only the first block's are used.
   struct Shared {
-    char stages[kStages][A::kBytes + B::kBytes];
+    char stages[kStages][A::kBytes + B::kBytes + blocks_for(kScaleBytes, 1024) * 1024];
     cutlass::arch::ClusterTransactionBarrier loaded[kStages];
     cutlass::arch::ClusterBarrier multiplied[kStages], summed[2], taken[2];
     uint32_t sums;
@@ -76,7 +83,7 @@ struct Sm100Mainloop {
 #pragma unroll 1
     for (int k_tile = first; k_tile < end; ++k_tile, stage.advance()) {
       shared.multiplied[stage.index].wait(stage.parity ^ 1);
-      if (rank == 0) shared.loaded[stage.index].arrive_and_expect_tx(kBlocks * (A::kBytes + B::kBytes));
+      if (rank == 0) shared.loaded[stage.index].arrive_and_expect_tx(kBlocks * (A::kBytes + B::kBytes + kScaleBytes));
       char* const to = shared.stages[stage.index];
       load(to, to + A::kBytes, reinterpret_cast<uint64_t*>(&shared.loaded[stage.index]), k_tile);
     }
@@ -86,6 +93,8 @@ struct Sm100Mainloop {
   __device__ __forceinline__ void multiply_stage(uint32_t sums, bool adds) const {
     char const* const from = shared.stages[stage.index];
     uint64_t const a = A::descriptor(from), b = B::descriptor(from + A::kBytes);
+    if constexpr (kScaleBytes != 0)
+      return Sm100Scales<Config>::multiply(shared.sums, sums, a, b, from + A::kBytes + B::kBytes, adds);
 #pragma unroll
     for (int step = 0; step < TileBytes / kStepBytes; step += Config::kSplit ? 2 : 1) {
       Cores::multiply(sums, a + step * A::kStep, b + step * B::kStep, adds || step);

@@ -6,7 +6,7 @@
 
 namespace ucutlass {
 
-enum class MmaKind { kF16, kTf32, kF8, kI8 };
+enum class MmaKind { kF16, kTf32, kF8, kF4, kI8 };
 
 // Config has kBlocks, kKind and kFormat, one block's tile kM x kN, and kKMajorA and kKMajorB.
 template <class Config>

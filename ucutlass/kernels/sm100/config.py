@@ -42,7 +42,7 @@ class Problem(NamedTuple):
 
 def problem_of(gemm: GemmStage) -> Problem:
     return Problem(
-        *(gemm.precision, gemm.batches, gemm.m, gemm.n, gemm.k, gemm_flops(gemm), matrices_of_b(gemm)),
+        *(gemm.precision, gemm.batches, gemm.m, gemm.n, gemm.stored_k, gemm_flops(gemm), matrices_of_b(gemm)),
         *(gemm.shares_b, gemm.triangles, gemm.window, crowds_registers(gemm), epilogue_instructions(gemm)),
         loaded=loaded_bytes(gemm),
         stored=stored_bytes(gemm, max(128, gemm.window)),

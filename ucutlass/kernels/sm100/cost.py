@@ -23,7 +23,7 @@ def _share(problem: Problem, config: Sm100Config) -> float:
 
 
 def _row_bytes(problem: Problem, config: Sm100Config) -> int:
-    return problem.k * config.mode.parts * config.element_bytes
+    return problem.k * config.line_bytes // config.k_per_tile
 
 
 def _dram_bytes(problem: Problem, config: Sm100Config, gpu: Gpu) -> float:
@@ -62,7 +62,7 @@ def gemm_cost(name: str, problem: Problem, config: Sm100Config, gpu: Gpu) -> Sta
     waves = ceil_div(tiles * config.split, gpu.sms // config.blocks)
     # A tile loads no rows beyond an operand's end.
     lines = problem.m / down + problem.n / across
-    loaded = lines / config.blocks * config.tile[2] * config.element_bytes
+    loaded = lines / config.blocks * config.line_bytes
     k_tile_s, limit = k_tile_time(config, gpu, loaded, min(blocks, gpu.sms))
     # The busiest SM decides, and it has a whole tile at least.
     depth = ceil_div(k_tiles, config.split) * max(_share(problem, config), 1 / waves)

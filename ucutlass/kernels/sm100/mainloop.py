@@ -32,6 +32,7 @@ KINDS = {
     "f16": ("kF16", "F16F32Format::F16"),
     "bf16": ("kF16", "F16F32Format::BF16"),
     "e4m3": ("kF8", "MXF8F6F4Format::E4M3"),
+    "e2m1x2": ("kF4", "MXF4Format::E2M1"),
     "i8": ("kI8", "S8Format::INT8"),
 }
 

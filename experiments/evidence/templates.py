@@ -18,6 +18,7 @@ from ucutlass.compiler.lowering import Lowered, lower
 from ucutlass.compiler.targets import for_gpu
 from ucutlass.gpus import Gpu, find_gpu
 from ucutlass.language import ir
+from ucutlass.language.precisions import BLOCK_FORMATS, PRECISIONS
 
 # The emulator's approximate instructions err as much as the hardware's, but not on the same arguments.
 APPROXIMATE = 2e-6
@@ -41,16 +42,28 @@ class Template:
         """Drawn on the CPU, so that both sides get the same values."""
         program, generator = self.lowered(gpu).program, torch.Generator().manual_seed(0)
         sizes: dict[Any, Any] = dict(program.dims) | (self.small if small else {})
-        return [
-            torch.randn([sizes.get(dim, dim) for dim in tensor.type.shape], generator=generator).to(
-                getattr(torch, ir.DTYPES[tensor.type.dtype].torch)
-            )
-            for tensor in program.tensors
-        ]
+
+        def draw(type: ir.TensorType) -> Tensor:
+            values = torch.randn([sizes.get(dim, dim) for dim in type.shape], generator=generator)
+            dtype = getattr(torch, ir.DTYPES[type.dtype].torch)
+            return (4096 * values).int().byte().view(dtype) if type.dtype == ir.PAIRS else values.to(dtype)
+
+        return [draw(tensor.type) for tensor in program.tensors]
 
 
 def _gemm(dtype: str, options: str, m: int = 4096, n: int = 4096, k: int = 4096) -> str:
     return f"input a: {dtype}[M={m}, K={k}] input b: {dtype}[N={n}, K] y = gemm(a, b.T){options}"
+
+
+def _block_scaled(precision: str) -> Template:
+    codes, format = PRECISIONS[precision].element, BLOCK_FORMATS[precision]
+    group = f"group={format.group}"
+    text = f"""input a: {codes}[M=4096, K=4096] input s: {format.scale}[M, G={4096 // format.stored_group}]
+        input b: {codes}[N=4096, K] input t: {format.scale}[N, G] y: f32[M, N]
+        = gemm(dequantize(a, scale=s, {group}), dequantize(b, scale=t, {group}).T)"""
+    return Template(
+        f"GEMM, {precision}", text, {"M": 264, "N": 272, "K": 1248, "G": 1248 // format.stored_group}
+    )
 
 
 def _conv(channels: int, options: str) -> str:
@@ -122,6 +135,7 @@ HOPPER = (
     Template("im2col convolution", _conv(32, f"{_TF32}(im2col)"), _IMAGES),
     Template("attention", _RELU_ATTENTION, _HEADS | {"T": 300}),
 )
+BLOCK_SCALED = tuple(map(_block_scaled, BLOCK_FORMATS))
 B200 = (
     Template("GEMM, a pair", _gemm("f32", ".with_precision(bf16x3).with_cluster(2, 1)"), _PRODUCT),
     Template("GEMM, one block", _gemm("bf16", f".with_cluster(1, 1){_F32}"), _PRODUCT),
@@ -133,7 +147,9 @@ B200 = (
 
 
 def templates_for(gpu: Gpu) -> tuple[Template, ...]:
-    return {"sm_90a": HOPPER, "sm_100a": B200}.get(gpu.arch, ()) + PORTABLE
+    return {"sm_90a": HOPPER, "sm_100a": B200 + BLOCK_SCALED, "sm_120a": BLOCK_SCALED}.get(
+        gpu.arch, ()
+    ) + PORTABLE
 
 
 @time_limit(120)

@@ -3,20 +3,24 @@
 import functools
 from dataclasses import replace
 
+from ucutlass.codegen.expanded_gemm import ExpandedGemm
 from ucutlass.codegen.template import Target
 from ucutlass.errors import InputError
 from ucutlass.gpus import DEFAULT_GPU, GPUS, Gpu
 from ucutlass.kernels import portable, sm80, sm90, sm100
+from ucutlass.kernels.sm80.block_scaled import Sm120BlockScaled
 from ucutlass.language import ir
 from ucutlass.rates import FITTED
 
 # Every card from Ampere on has mma.sync and cp.async.
 _EVERYWHERE = (*sm80.TEMPLATES, *portable.TEMPLATES)
+_HOPPER = (ExpandedGemm(sm90.TEMPLATES), *sm90.TEMPLATES, *portable.TEMPLATES)
+_AMPERE = (ExpandedGemm(sm80.TEMPLATES), *_EVERYWHERE)
 TARGETS = [
-    Target("sm_90a", frozenset({(9, 0)}), (*sm90.TEMPLATES, *portable.TEMPLATES), limits=sm90.LIMITS),
-    Target("sm_80", frozenset({(8, 0), (8, 6), (8, 7), (8, 9)}), _EVERYWHERE, has_ptx=True),
+    Target("sm_90a", frozenset({(9, 0)}), _HOPPER, limits=sm90.LIMITS),
+    Target("sm_80", frozenset({(8, 0), (8, 6), (8, 7), (8, 9)}), _AMPERE, has_ptx=True),
     Target("sm_100a", frozenset({(10, 0)}), (*sm100.TEMPLATES, *portable.TEMPLATES)),
-    Target("sm_120a", frozenset({(12, 0)}), _EVERYWHERE),
+    Target("sm_120a", frozenset({(12, 0)}), (Sm120BlockScaled(), *_EVERYWHERE)),
 ]
 
 

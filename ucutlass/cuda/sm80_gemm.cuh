@@ -7,20 +7,30 @@
 
 namespace ucutlass {
 
-template <class Config>
+// For operands without block scales. sm120_scales.cuh has the other kind.
+struct NoScales {
+  static constexpr int kBytes = 0;
+  struct Arguments {};
+  static Arguments arguments(Call const&, int64_t const*) { return {}; }
+  __device__ __forceinline__ NoScales(Arguments, int, int, int) {}
+};
+
+template <class Config, class Scales>
 struct Sm80Params {
   Operand a, b;
   int const* ends;
   int m, n, batches, tiles_m, tiles_n;
   int64_t row_bytes;
   StripArguments<typename Config::Fused> fused;
+  typename Scales::Arguments scales;
 };
 
 // Rows past the end repeat the last, and their sums are dropped.
-template <class Tile>
+template <class Tile, class Scales>
 struct MatrixRows {
   char const *rows[Tile::kTurnsA], *columns[Tile::kTurnsB];
   int64_t byte, row_bytes;
+  Scales scales;
 
   __device__ __forceinline__ Chunk chunk(char const* row) const {
     return {row + (byte < row_bytes ? byte : 0), chunk_bytes(row_bytes - byte)};
@@ -30,10 +40,10 @@ struct MatrixRows {
   __device__ __forceinline__ void advance() { byte += Tile::kRowBytes; }
 };
 
-template <class Config>
-__global__ void __launch_bounds__(Sm80Tile<Config>::kThreads) sm80_gemm(Sm80Params<Config> const p) {
+template <class Config, class Scales>
+__global__ void __launch_bounds__(Sm80Tile<Config>::kThreads) sm80_gemm(Sm80Params<Config, Scales> const p) {
   wait_for_earlier_grids();
-  using Tile = Sm80Tile<Config>;
+  using Tile = Sm80Tile<Config, Scales::kBytes>;
   // Blocks run down bands of 8 tiles, so that those that run together share operands in L2.
   int const batch = blockIdx.x / (p.tiles_m * p.tiles_n), tile = blockIdx.x % (p.tiles_m * p.tiles_n);
   int const band = tile / (8 * p.tiles_n) * 8, height = min(8, p.tiles_m - band),
@@ -47,7 +57,7 @@ __global__ void __launch_bounds__(Sm80Tile<Config>::kThreads) sm80_gemm(Sm80Para
     if (max(place.top, top) >= min(place.bottom, top + Tile::kM)) return;
   }
 
-  MatrixRows<Tile> source{{}, {}, Tile::copied_byte(), p.row_bytes};
+  MatrixRows<Tile, Scales> source{{}, {}, Tile::copied_byte(), p.row_bytes, {p.scales, batch, top, left}};
   auto const line = [&](Operand const& tensor, int row) {
     return tensor.as<char>() + (batch * tensor.stride[0] + row * tensor.stride[1]) * Config::kElementBytes;
   };
@@ -71,19 +81,21 @@ __global__ void __launch_bounds__(Sm80Tile<Config>::kThreads) sm80_gemm(Sm80Para
 
 // tensors: the stores, A, B and the epilogue's loads, each as [batch, lines, elements], then the groups' ends.
 // sizes: M, N, K as stored, the batch or the groups, and the numbers of stores and loads.
-template <class Config>
+template <class Config, class Scales = NoScales>
 struct Sm80Gemm {
   static int64_t workspace(Call const&) { return 0; }
 
   static int launch(Call const& call) {
     Operand const* operands = call.tensors + call.sizes[4];
     int const* ends = Config::kGrouped ? operands[2 + call.sizes[5]].as<int>() : nullptr;
-    Sm80Params<Config> p{operands[0], operands[1], ends, int(call.sizes[0]), int(call.sizes[1]), int(call.sizes[3])};
+    Sm80Params<Config, Scales> p{operands[0],        operands[1],        ends,
+                                 int(call.sizes[0]), int(call.sizes[1]), int(call.sizes[3])};
+    p.scales = Scales::arguments(call, call.sizes + 4);
     p.fused = strip_arguments<typename Config::Fused>(call, call.sizes + 4);
     p.tiles_m = blocks_for(p.m, Config::kM), p.tiles_n = blocks_for(p.n, Config::kN);
     p.row_bytes = call.sizes[2] * Config::kElementBytes;
-    return Sm80Tile<Config>::launch(sm80_gemm<Config>, p, int64_t(p.batches) * p.tiles_m * p.tiles_n,
-                                    call.stream);
+    return Sm80Tile<Config, Scales::kBytes>::launch(sm80_gemm<Config, Scales>, p,
+                                                    int64_t(p.batches) * p.tiles_m * p.tiles_n, call.stream);
   }
 };
 

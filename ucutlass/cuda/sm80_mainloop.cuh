@@ -18,8 +18,15 @@ struct Chunk {
 
 __device__ __forceinline__ int chunk_bytes(int64_t left) { return left < 0 ? 0 : left < 16 ? left : 16; }
 
-// Both operands are K-major. A k-tile's row is kRowBytes long, and a warp has kWarpM x kWarpN sums.
-template <class Config>
+__device__ __forceinline__ void copy_chunk(char* to, Chunk chunk) {
+  uint32_t const address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(chunk.from), "r"(chunk.bytes)
+               : "memory");
+}
+
+// Both operands are K-major. A k-tile's row is kRowBytes long, and a warp has kWarpM x kWarpN sums. With
+// ScaleBytes, a stage ends in block scales, which the source's `scales` copy and apply.
+template <class Config, int ScaleBytes = 0>
 struct Sm80Tile {
   static constexpr int kM = Config::kM, kN = Config::kN, kRowBytes = Config::kRowBytes,
                        kStages = Config::kStages;
@@ -27,7 +34,8 @@ struct Sm80Tile {
   static constexpr int kWarpM = kM / Config::kWarpsM, kWarpN = kN / Config::kWarpsN;
   static constexpr int kChunks = kRowBytes / 16, kRowsAtOnce = kThreads / kChunks;
   static constexpr int kTurnsA = blocks_for(kM, kRowsAtOnce), kTurnsB = blocks_for(kN, kRowsAtOnce);
-  static constexpr int kStageBytes = (kM + kN) * kRowBytes, kSharedBytes = kStages * kStageBytes;
+  static constexpr int kOperandBytes = (kM + kN) * kRowBytes, kStageBytes = kOperandBytes + ScaleBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes;
 
   using Sum = std::remove_extent_t<typename Config::Mma::CRegisters>;
   // For each 16 x 8 block: two neighbours in a row, then those of the row 8 below, as in wgmma.
@@ -49,9 +57,7 @@ struct Sm80Tile {
   }
 
   static __device__ __forceinline__ void copy(char* stage, int row, Chunk chunk) {
-    uint32_t const to = __cvta_generic_to_shared(stage + swizzled(row, copied_byte()));
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(chunk.from), "r"(chunk.bytes)
-                 : "memory");
+    copy_chunk(stage + swizzled(row, copied_byte()), chunk);
   }
 
   template <class Source>
@@ -65,6 +71,7 @@ struct Sm80Tile {
       for (int turn = 0; turn < kTurnsB; ++turn) {
         if (copied_row(turn) < kN) copy(stage, kM + copied_row(turn), source.b(turn));
       }
+      if constexpr (ScaleBytes != 0) source.scales.copy(stage + kOperandBytes);
       source.advance();
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -135,7 +142,8 @@ struct Sm80Tile {
           multiply(high, low);
           multiply(low, high);
         }
-        multiply(high, high);
+        if constexpr (ScaleBytes == 0) multiply(high, high);
+        else source.scales.multiply(*this, high, shared + read * kStageBytes + kOperandBytes, byte);
       }
       write = read;
       read = read + 1 == kStages ? 0 : read + 1;

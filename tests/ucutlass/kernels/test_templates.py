@@ -20,7 +20,12 @@ CONV = """input x: f32[B=8, C=256, H=32, W=32] channels_last param w: f32[N=256,
 IMAGES = "input x: f32[B=32, C=64, H=112, W=112]"
 ATTENTION = """input q: bf16[B=2, H=8, T=4096, E=64] input k: bf16[B, G=2, S=4096, E]
     input v: bf16[B, G, S, E] y = attention(q, k, v) >> softmax(it / sqrt(E))"""
+BLOCKS = """input x: {0}[M=2048, K=4096] input xs: {1}[M, G={2}] param w: {0}[N=4096, K] param ws: {1}[N, G]
+    y: f32[M, N] = gemm(dequantize(x, scale=xs, group={3}), dequantize(w, scale=ws, group={3}).T)"""
 EXAMPLES = {
+    "Sm100BlockScaled": ("b200", BLOCKS.format("e2m1x2", "e4m3", 512, 16)),
+    "Sm120BlockScaled": ("rtx-5090", BLOCKS.format("e4m3", "e8m0", 128, 32)),
+    "ExpandedGemm": ("a100-sxm", BLOCKS.format("e2m1x2", "e4m3", 512, 16)),
     "Sm90Swapped": ("h100-sxm", FEW_ROWS.format("bf16", 64, 51200)),
     "Sm80Swapped": ("a100-sxm", FEW_ROWS.format("e4m3", 512, 4096)),
     "Sm100Swapped": ("b200", FEW_ROWS.format("bf16", 512, 4096)),

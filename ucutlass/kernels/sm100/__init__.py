@@ -1,7 +1,8 @@
 """Templates for a B200, on tcgen05 and TMA."""
 
+from ucutlass.kernels.sm100.block_scaled import Sm100BlockScaled
 from ucutlass.kernels.sm100.conv import Sm100Conv
 from ucutlass.kernels.sm100.gemm import Sm100Gemm
 from ucutlass.kernels.sm100.swapped import Sm100Swapped
 
-TEMPLATES = (Sm100Swapped(), Sm100Gemm(), Sm100Conv())
+TEMPLATES = (Sm100BlockScaled(), Sm100Swapped(), Sm100Gemm(), Sm100Conv())

@@ -7,6 +7,7 @@ from ucutlass.codegen.gemm import GemmKernel, GemmTemplate, Layouts, gemm_flops,
 from ucutlass.codegen.scalar_function import flag
 from ucutlass.codegen.source import CudaTemplate
 from ucutlass.codegen.template import TestSize
+from ucutlass.codegen.tiles import with_scales
 from ucutlass.kernels.sm80.mainloop import Problem, Sm80Config, Sm80Template, tile_members
 from ucutlass.language import ir
 from ucutlass.language.kinds.gemm import GemmStage
@@ -24,8 +25,10 @@ class Sm80Gemm(Sm80Template[GemmStage], GemmTemplate[Sm80Config]):
         lines = stage.batches * stage.m + (1 if stage.shares_b else stage.batches) * stage.n * matrices_of_b(
             stage
         )
-        moved = lines * stage.k * ir.DTYPES[stage.dtype].size + stored
-        sizes = stage.batches, stage.m, stage.n, 1, stage.k
+        moved = (
+            int(lines * stage.stored_k * ir.DTYPES[stage.dtype].size * with_scales(stage.precision)) + stored
+        )
+        sizes = stage.batches, stage.m, stage.n, 1, stage.stored_k
         return Problem(*sizes, gemm_flops(stage), moved, stored, epilogue_instructions(stage), stage.window)
 
     def strip_columns(self, gemm: GemmStage, config: Sm80Config) -> int:

@@ -33,6 +33,11 @@ from ucutlass.language.precisions import PRECISIONS
 
 HOPPER_OPTIONS = ("cluster", "schedule", "scheduler", "raster", "swizzle", "split")
 MAX_STAGES = 8
+_ATOM = "cute::SM120::BLOCKSCALED::SM120_16x8x{0}_TN_VS<{1}, {1}, float, cutlass::float_{2}_t, {3}>"
+BLOCK_SCALED_MMA = {
+    "mxfp8": _ATOM.format(32, "cutlass::float_e4m3_t", "ue8m0", 32),
+    "nvfp4": _ATOM.format(64, "cutlass::float_e2m1_t", "ue4m3", 16),
+}
 # The warps along m and n of each tile.
 WARPS = {
     (256, 128): (4, 2),
@@ -163,7 +168,7 @@ def _rules(problem: Problem, config: Sm80Config, options: ir.Options, card: ir.T
 
 def tile_members(config: Sm80Config) -> str:
     mode, (m, n, k), (down, across) = config.mode, config.tile, config.warps
-    return f"""  using Mma = {MMA_SYNC[mode.element]};
+    return f"""  using Mma = {BLOCK_SCALED_MMA.get(config.precision) or MMA_SYNC[mode.element]};
   static constexpr bool kTf32 = {flag(mode.element == "f32")}, kSplit = {flag(mode.parts == 2)};
   static constexpr int kElementBytes = {config.element_bytes}, kRowBytes = {k * config.element_bytes};
   static constexpr int kM = {m}, kN = {n}, kWarpsM = {down}, kWarpsN = {across};

@@ -25,6 +25,7 @@ from ucutlass.language.ops import STORES
 from ucutlass.language.stages import Typed, volume
 from ucutlass.language.terms import reachable
 from ucutlass.language.types import infer_types
+from ucutlass.reference.blocks import pairs_as_bytes
 from ucutlass.reference.interpreter import execute, simulate
 
 # The most multiply-adds in the sample's GEMMs, and the most elements in its tensors.
@@ -155,7 +156,8 @@ def _draw(lowered: Lowered, workload: Workload, sizes: Mapping[str, int]) -> Tri
             torch.randint(len(pool), (min(2**22, count - at),), generator=generator)
             for at in range(0, count, 2**22)
         )
-        return torch.cat([pool[indices] for indices in picks]).view(shape)
+        drawn = torch.cat([pairs_as_bytes(pool)[indices] for indices in picks]).view(shape)
+        return drawn.view(torch.float4_e2m1fn_x2) if tensor.type.dtype == ir.PAIRS else drawn
 
     inputs = [draw(item) if isinstance(item, ir.Tensor) else None for item in program.inputs]
     return Trial("a sample", inputs, {param.attribute: draw(param) for param in program.params})

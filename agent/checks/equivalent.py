@@ -23,6 +23,7 @@ from kernelbench_tasks.evaluation.trials import (
     own_trial,
     run_reference,
     varied,
+    widened,
     with_integer,
     with_zeros,
 )
@@ -63,7 +64,7 @@ def _cause(error: Exception) -> str:
 
 
 def _interpret(typed: Typed, model: nn.Module, trial: Trial, inputs: list[Any]) -> list[Tensor]:
-    params = params_of(load_state(model.double(), trial), typed.program)
+    params = params_of(load_state(widened(model), trial), typed.program)
     try:
         return call(functools.partial(execute, typed), (tree_leaves(inputs), params))
     except Exception as error:

@@ -115,6 +115,8 @@ def uniform_trial(lowered: Lowered, wanted: Mapping[str, int], seed: int = 0) ->
             hint = "name its sizes, so that they can shrink"
             raise InputError(f"{tensor.name} is too large to emulate", hint)
         values = torch.rand(shape, generator=generator)
+        if tensor.type.dtype == ir.PAIRS:
+            return (256 * values).byte().view(torch.float4_e2m1fn_x2)
         if tensor.name in rows:
             values = values.sort().values * rows[tensor.name]
             values[-1] = rows[tensor.name]

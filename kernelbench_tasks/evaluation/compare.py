@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ucutlass.planner.aten import HALVES
+from ucutlass.reference.blocks import pairs_as_bytes
 
 CHUNK = 2**24
 # Approximate exponentials and divisions, and the order of a sum, cost about this much on top of a mode's own.
@@ -37,7 +38,7 @@ def _chunks(*results: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     for tensors in zip(*results, strict=True):
         for parts in zip(*(as_real(tensor).reshape(-1).split(CHUNK) for tensor in tensors), strict=True):
             if len(parts[0]):
-                yield [part.to(parts[-1].device).double() for part in parts]
+                yield [pairs_as_bytes(part).to(parts[-1].device).double() for part in parts]
 
 
 def _difference(values: Tensor, reference: Tensor) -> Tensor:

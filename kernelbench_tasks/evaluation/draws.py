@@ -15,6 +15,7 @@ from kernelbench_tasks.problem import Problem, named_inputs
 from kernelbench_tasks.shrinking.shrink import shrink
 from ucutlass.errors import InputError
 from ucutlass.planner.aten import argument_names, is_pointwise, named_arguments, op_name, out_of_place
+from ucutlass.reference.blocks import pairs_as_bytes
 
 POOL_SIZE = 250_000
 
@@ -102,7 +103,7 @@ def _tensors(problem: Problem, device: str, seed: int) -> dict[str, Tensor]:
     model = problem.model(device, seed)
     tensors = {**model.state_dict(), **dict(model.named_buffers())}
     tensors |= named_inputs(model, problem.inputs(device, seed))
-    return {name: tensor.detach() for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+    return {name: pairs_as_bytes(x.detach()) for name, x in tensors.items() if isinstance(x, Tensor)}
 
 
 def _replay(problem: Problem, seed: int) -> dict[str, Tensor | None]:

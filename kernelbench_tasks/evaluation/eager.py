@@ -44,7 +44,9 @@ class AsOnGpu(TorchDispatchMode):
             args = (args[0], args[0].new_tensor(args[1]).item(), *args[2:])
         if func is torch.ops.aten.topk.default:
             return stable_topk(*args, **kwargs)
-        if name == "_scaled_mm" and (args[2].shape[1:] > (1,) or args[3].shape[:-1] > (1,)):
+        if name == "_scaled_mm" and (
+            args[2].itemsize == 1 or args[2].shape[1:] > (1,) or args[3].shape[:-1] > (1,)
+        ):
             dtype = named_arguments(func, args, kwargs).get("out_dtype") or args[0].dtype
             return scaled_mm(*args, **kwargs).to(dtype)
         if name == "_weight_int8pack_mm":

@@ -18,6 +18,7 @@ from kernelbench_tasks.evaluation.eager import AsOnGpu, Decisions
 from kernelbench_tasks.problem import SEED, Problem, user_code
 from ucutlass.errors import InputError
 from ucutlass.planner.aten import Intercept
+from ucutlass.reference.blocks import is_real
 from ucutlass.reference.dropout import held_masks
 from ucutlass.reference.float64 import in_float64
 
@@ -77,19 +78,21 @@ def varied(own: Trial, seed: int, scale: float = 1.0, weight_scale: float | None
         return (values.clamp_(-largest, largest) if like.itemsize == 1 else values).to(like.dtype)
 
     def new_input(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
+        if not is_real(tensor):
             return tensor
         return tensor.roll(1 + seed) if own.bounded else noise(tensor, scale)
 
     def new_weight(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point() or not tensor.numel():
+        if not is_real(tensor) or not tensor.numel():
             return tensor
         sample = tensor.flatten()[: 2**16].double().nan_to_num(0, 0, 0)
         size = sample.square().mean().sqrt().item()
         # Small biases and scales would hide their own absence behind the product.
         size = (size or tensor.shape[-1] ** -0.5) if tensor.dim() > 1 else max(size, 0.5)
         values = noise(tensor, size * (weight_scale or 1))
-        keeps_sign = weight_scale is None and sample.min() >= 0 and sample.max() > 0
+        keeps_sign = (
+            weight_scale is None and sample.min() >= 0 and sample.max() > 0 and tensor.dtype.is_signed
+        )
         # Tied weights stay tied.
         return drawn.setdefault(tensor.data_ptr(), values.abs_() if keeps_sign else values)
 
@@ -139,12 +142,17 @@ def nudged(trial: Trial) -> Trial:
     generator = torch.Generator().manual_seed(SEED)
 
     def nudge(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
+        if not is_real(tensor):
             return tensor
         return tensor.double() * (1 + 1e-15 * torch.randn(tensor.shape, generator=generator).double())
 
     inputs, state = tree_map_only(Tensor, nudge, (trial.inputs, dict(trial.state)))
     return replace(trial, inputs=inputs, state=state)
+
+
+def widened(model: nn.Module) -> nn.Module:
+    """As `model.double()`, which fails on floats of 4 bits."""
+    return model._apply(lambda tensor: tensor.double() if is_real(tensor) else tensor)
 
 
 def load_state(model: nn.Module, trial: Trial) -> nn.Module:
@@ -158,7 +166,7 @@ def fresh_inputs(trial: Trial, exact: bool = False) -> list[Any]:
     """Private copies, so that no side can change what the other sees."""
 
     def copy(tensor: Tensor) -> Tensor:
-        return tensor.to(torch.float64 if exact and tensor.is_floating_point() else tensor.dtype, copy=True)
+        return tensor.to(torch.float64 if exact and is_real(tensor) else tensor.dtype, copy=True)
 
     return tree_map_only(Tensor, copy, trial.inputs)
 
@@ -180,7 +188,7 @@ def run_reference(
     with user_code(problem, "forward"):
         if not exact:
             return call(load_state(model, trial), inputs)
-        load_state(model.double(), trial)
+        load_state(widened(model), trial)
         with in_float64():
             return call(model, inputs)
 
@@ -199,7 +207,7 @@ def both_references(
         return results + attributes(model, updated, inputs)
 
     eager = run(load_state(models[0], trial), fresh_inputs(trial), AsOnGpu(tf32), decisions)
-    wide = load_state(models[1].double(), trial)
+    wide = load_state(widened(models[1]), trial)
     return eager, run(wide, fresh_inputs(trial, exact=True), in_float64(), Intercept(decisions.replay))
 
 

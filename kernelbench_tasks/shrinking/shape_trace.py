@@ -14,8 +14,10 @@ from kernelbench_tasks.problem import Problem, user_code
 from kernelbench_tasks.trace import as_traced, quiet
 from ucutlass.language.kinds.gemm_codes import SCALED_GROUP
 from ucutlass.language.kinds.gemm_epilogue import WINDOWS
+from ucutlass.language.precisions import BLOCK_FORMATS
 from ucutlass.planner.aten import MATMULS, Intercept, op_name, tensors_in
 from ucutlass.planner.nodes import results_of
+from ucutlass.reference.blocks import swizzled_count
 
 Shape = tuple[int, ...]
 
@@ -55,6 +57,12 @@ class Step:
     @property
     def has_fitting_scales(self) -> bool:
         """The meta device does not check that `_scaled_mm` has a scale for all, each or each block."""
+        if self.op == "_scaled_mm":
+            (m, k), (_, n), *scales = self.operands[:4]
+            counts = [math.prod(scale) for scale in scales]
+            groups = (each.stored_group for each in BLOCK_FORMATS.values())
+            if any(counts == [swizzled_count(rows, k, group) for rows in (m, n)] for group in groups):
+                return True
         pairs = zip(self.operands[:2], self.operands[2:4], strict=False) if self.op == "_scaled_mm" else ()
         axes = (each for matrix, scale in pairs for each in zip(matrix[::-1], scale[::-1], strict=False))
         return all(count in (1, size, -(-size // SCALED_GROUP)) for size, count in axes)

@@ -19,7 +19,7 @@ Sizes = dict[int, int]
 # A multiple keeps divisibility, and growing costs nothing on the meta device.
 PROBE_FACTOR = 3
 # The types that quantised weights are stored in, and the usual lengths of their groups.
-_CODES = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn)
+_CODES = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn, torch.float4_e2m1fn_x2)
 _GROUPS = (16, 32, 64, 128, 256)
 
 

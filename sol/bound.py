@@ -17,8 +17,9 @@ IMPOSSIBLE_BELOW = 0.9
 # A measured ceiling is what the libraries reach, and a kernel may do better.
 _MEASURED_HEADROOM = 2
 
-_EIGHT_BITS = ("fp8", "int8")
-_NARROW = (*HALF_MODES, *_EIGHT_BITS)
+# Their peaks, as multiples of that in fp16.
+_QUANTIZED = {"fp8": 2, "int8": 2, "mxfp8": 2, "nvfp4": 4}
+_NARROW = (*HALF_MODES, *_QUANTIZED)
 # A smaller gain from algebra is not worth a second bound.
 _WORTH_STATING = 0.99
 # An SM's L1 moves at most this much a cycle, wherever the data comes from.
@@ -133,8 +134,8 @@ def after_algebra(written: Bound) -> Bound:
 
 def matrix_peak(peaks: Mapping[str, float], precision: str) -> float:
     """FLOP/s of a product at that precision, or 0 on a GPU without it."""
-    if precision in _EIGHT_BITS:
-        return 2 * peaks.get("fp16", 0.0)
+    if precision in _QUANTIZED:
+        return _QUANTIZED[precision] * peaks.get("fp16", 0.0)
     mode = PRECISIONS.get(precision)
     return peaks.get(mode.unit, 0.0) / mode.products if mode else peaks.get(precision, 0.0)
 
@@ -148,8 +149,8 @@ def _resolve(precision: str, work: Work, gpu: Gpu) -> str:
     if precision == "auto":
         preferred = "tf32" if work.storage == "fp32" else work.storage
         return preferred if matrix_peak(gpu.peaks, preferred) else "fp32"
-    # Eight bits are no choice of the user's: that is the mode of a product whose operands are stored so.
-    if precision not in (*FP32_MODES, *_EIGHT_BITS):
+    # A quantised mode is no choice of the user's: it is that of a product whose operands are stored so.
+    if precision not in (*FP32_MODES, *_QUANTIZED):
         raise InputError(f"unknown precision {precision!r}", f"use one of auto, {', '.join(FP32_MODES)}")
     if not matrix_peak(gpu.peaks, precision):
         raise InputError(f"{gpu.name} has no peak for {precision}", "add it to [tflops] in the spec file")

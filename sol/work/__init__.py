@@ -122,8 +122,10 @@ def _op_work(value: Value) -> OpWork:
 
 def _storage(values: list[Value]) -> str:
     types = {tensor.dtype for value in values for tensor in value.tensors}
-    types |= _FP8 & {operand.tensors[0].dtype for value in values for operand in value.operands}
-    if types & _FP8:
+    read = {operand.tensors[0].dtype for value in values for operand in value.operands}
+    if torch.float4_e2m1fn_x2 in read:
+        return "nvfp4"
+    if (types | read) & _FP8:
         return "fp8"
     if any(value.op == "int_mm" for value in values):
         return "int8"

@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from sol.work.values import Value
 from ucutlass.planner.aten import einsum_letters, per_axis
 
@@ -35,6 +37,7 @@ def factors(value: Value) -> list[Value]:
 def matmul(value: Value) -> Flops:
     left = factors(value)[0]
     k = (left.shape[-1] if left.shape else 1) * (left.shape[0] if value.op == "addbmm" else 1)
+    k *= 2 if left.tensors[0].dtype == torch.float4_e2m1fn_x2 else 1
     return Flops(2 * value.numel * k, value.numel * (len(value.operands) - 2))
 
 

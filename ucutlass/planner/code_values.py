@@ -59,7 +59,7 @@ def joined_parts(op: str, parts: list[Value], axis: int, shape: Shape) -> Value:
     return value
 
 
-def _function(op: str) -> Any:
+def torch_function(op: str) -> Any:
     return functools.reduce(getattr, OPS[op].torch.split("."), torch)
 
 
@@ -85,7 +85,7 @@ def _by_byte(value: Value) -> tuple[Value, list[int]] | None:
             return None
         args = [known[x] if x in known else torch.tensor(x.number, device="cpu") for x in member.args]
         args[0] = args[0] != 0 if member.op == "where" else args[0]
-        known[member] = (args[0] if member.op == "cast" else _function(member.op)(*args)).long()
+        known[member] = (args[0] if member.op == "cast" else torch_function(member.op)(*args)).long()
     return loads[0], known[value].tolist()
 
 

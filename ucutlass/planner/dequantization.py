@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ucutlass.language import ir
 from ucutlass.language.ops import OPS
 from ucutlass.planner.algebra import call, cast, expand, permute, require, reshape
+from ucutlass.planner.block_formats import as_powers, e2m1_codes
 from ucutlass.planner.code_values import (
     before_reshape,
     bounds,
@@ -44,7 +45,9 @@ class Table(NamedTuple):
         return literal[0] if literal and literal[0] == literal[1] and self.value.is_current else None
 
 
-# "codes", and any of "scale", "zero" and "offset". The codes have runs of 1.
+# "codes", and any of "scale", "zero" and "offset". The codes have runs of 1. With FLOATS, whose table means
+# nothing, they are the bits of e2m1 values.
+FLOATS = "e2m1"
 Form = dict[str, Table]
 
 
@@ -179,11 +182,13 @@ def _compact(value: Value, depth: int) -> Table:
     if value.kind != "pointwise" or value.joins:
         return _moved(value, lambda each: {"": table_of(each, each.rank, depth)})[""]
     require(value.args and value.op not in POSITIONAL)
+    with contextlib.suppress(Unsupported):
+        return _as_stored(as_powers(value))
     tables = [table_of(arg, value.rank, depth) for arg in value.args]
     if value.op != "cast":
         return combined(value.op, *tables)
     (inner,), size = tables, ir.DTYPES[value.dtype].size
-    is_widening = inner.value.dtype in ir.KERNEL_DTYPES and ir.DTYPES[inner.value.dtype].size < size
+    is_widening = inner.value.is_float and ir.DTYPES[inner.value.dtype].size < size
     return inner if is_widening else inner._replace(value=cast(inner.value, value.dtype))
 
 
@@ -193,7 +198,11 @@ def table_of(value: Value, rank: int, depth: int = 0) -> Table:
     if depth < MOST_DEPTH and value.is_current and not value.is_number:
         with contextlib.suppress(Unsupported, ValueError):
             found = _compact(value, depth + 1)
-            table = found if found.runs != table.runs or value.op == "cast" else table
+            table = (
+                found
+                if found.runs != table.runs or value.op == "cast" or found.value.dtype == "e8m0"
+                else table
+            )
     return table._replace(runs=(WHOLE,) * (rank - value.rank) + table.runs)
 
 
@@ -238,9 +247,18 @@ def _affine(value: Value, depth: int) -> Form:
     raise Unsupported
 
 
+def _floats(value: Value, depth: int) -> Form:
+    require(value.is_float)
+    form = form_of(e2m1_codes(value), depth)
+    require(form.keys() == {"codes"})
+    return form | {FLOATS: constant(form["codes"], 1)}
+
+
 def form_of(value: Value, depth: int = 0) -> Form:
     """Raises Unsupported unless the value is an affine function of codes that fit in a byte."""
     if depth < MOST_DEPTH and value.is_current and value.dtype != "e4m3":
+        with contextlib.suppress(Unsupported):
+            return _floats(value, depth + 1)
         with contextlib.suppress(Unsupported):
             return _affine(value, depth + 1)
     require(

@@ -6,9 +6,21 @@ from typing import NamedTuple
 
 from ucutlass.language import ir
 from ucutlass.language.kinds.gemm_codes import EXPANDED_GROUP, SCALED_GROUP, TABLES, code_range
-from ucutlass.planner.algebra import call, cast, expand, require, scale_and_shift, transpose, view
+from ucutlass.language.precisions import BLOCK_FORMATS, PRECISIONS
+from ucutlass.planner.algebra import call, cast, expand, require, reshape, scale_and_shift, transpose, view
+from ucutlass.planner.block_formats import reinterpreted, unswizzled
 from ucutlass.planner.code_values import bounds, in_nibbles, is_within
-from ucutlass.planner.dequantization import WHOLE, Form, Table, combined, form_of, replaced
+from ucutlass.planner.dequantization import (
+    FLOATS,
+    WHOLE,
+    Form,
+    Table,
+    combined,
+    constant,
+    form_of,
+    replaced,
+    table_of,
+)
 from ucutlass.planner.editing import become, beside
 from ucutlass.planner.groups import Group, Grouping, within_limits
 from ucutlass.planner.matmuls import matmul, with_rewrite
@@ -47,6 +59,7 @@ def _for_each_row(table: Table, shape: Shape, axis: int, groups: Size) -> Value:
 
 def _in_floats(value: Value, dtype: str) -> Value:
     is_small = not value.is_float and is_within(bounds(value), (-EXACT_IN_HALVES, EXACT_IN_HALVES))
+    is_small |= value.dtype == "e4m3" or (value.dtype, dtype) == ("e8m0", "bf16")
     return value if value.dtype in ir.KERNEL_DTYPES else cast(value, dtype if is_small else "f32")
 
 
@@ -88,6 +101,7 @@ def _expanded(product: Value) -> list[Side]:
     """For a kernel that expands B to the type of A."""
     (a, b), axis = product.args, _k_axis(product, 1)
     form = form_of(b)
+    require(FLOATS not in form)
     codes, bits = form["codes"].value, 8
     if codes.dtype != "e4m3" and not any(k % 2 for k in b.size(axis).pair):
         nibbles = code_range(codes.dtype, 4)
@@ -122,6 +136,53 @@ def _both_narrow(product: Value) -> list[Side]:
     return sides
 
 
+def _without_factor(scale: Table) -> tuple[Table, Form]:
+    """Splits a table into scales of one byte, and a factor that is the same all along K."""
+    value = scale.value.unreshaped
+    if value.op == "cast" and value.args[0].is_float:
+        return _without_factor(scale._replace(value=reshape(value.args[0], scale.value.shape)))
+    if value.op not in ("mul", "div") or ir.DTYPES[value.dtype].size == 1:
+        return scale, {}
+    for index, arg in enumerate(value.args[: 1 + (value.op == "mul")]):
+        own, other = table_of(arg, value.rank), table_of(value.args[1 - index], value.rank)
+        if own.value.shape == value.shape and not any(other.runs):
+            factor = Table(other.value, (WHOLE,) * len(scale.runs))
+            factor = factor if value.op == "mul" else combined("div", constant(factor, 1.0), factor)
+            scale, rest = _without_factor(scale._replace(value=reshape(own.value, scale.value.shape)))
+            return scale, {"scale": combined("mul", rest["scale"], factor) if rest else factor}
+    raise Unsupported
+
+
+def _with_signs(pairs: Value, scales: Value, axis: int) -> Value:
+    """The tensor cores ignore the sign of a scale, so it goes into the codes."""
+    before, after, each = pairs.shape[:axis], pairs.shape[axis:][1:], BLOCK_FORMATS["nvfp4"].stored_group
+    require(pairs.size(axis).pair == tuple(each * size for size in scales.size(axis).pair))
+    grouped = reshape(pairs, (*before, scales.size(axis), new_size((each, each), inferred=True), *after))
+    is_negative = call("lt", reshape(scales, (*before, scales.size(axis), ONE, *after)), 0)
+    return reshape(cast(call("xor", grouped, call("where", is_negative, 0x88, 0)), "u8"), pairs.shape)
+
+
+def _in_blocks(product: Value, side: int) -> Side:
+    """An operand in MXFP8 or NVFP4."""
+    operand, axis = product.args[side], _k_axis(product, side)
+    form = form_of(operand)
+    format = BLOCK_FORMATS["nvfp4" if form.pop(FLOATS, None) else "mxfp8"]
+    require(form.keys() == {"codes", "scale"} and form["scale"].runs[axis] == format.group)
+    codes, (scale, rest) = form["codes"].value, _without_factor(form["scale"])
+    require(scale.value.dtype == format.scale and codes.dtype == ("e4m3" if format.packed == 1 else "u8"))
+    scales = _for_each_row(scale, operand.shape, axis, scale.shaped.size(axis))
+    if format.packed == 2:
+        codes = reinterpreted(_with_signs(in_nibbles(codes, axis), scales, axis), ir.PAIRS)
+    return Side(codes, [scales], Coding(("scale",), group=format.group), _factor(rest, product, side))
+
+
+def _block_scaled(product: Value) -> list[Side]:
+    a, b = (_in_blocks(product, side) for side in (0, 1))
+    require(a.coding == b.coding)
+    a.codes.size(_k_axis(product, 0)).tie(b.codes.size(_k_axis(product, 1)))
+    return [a, b]
+
+
 def _rewrite(grouping: Grouping, product: Value, a: Side, b: Side) -> None:
     """A product that has its epilogue already gets the factors as its first steps."""
     args = a.codes, b.codes, *a.tables, *b.tables
@@ -144,7 +205,7 @@ def keep_operands_narrow(grouping: Grouping) -> None:
     for product in grouping.values:
         is_plain = product.kind == "product" and not product.op and len(product.args) == 2
         if is_plain and product.args[0].dtype in ir.KERNEL_DTYPES:
-            for sides in (_both_narrow, _expanded):
+            for sides in (_block_scaled, _both_narrow, _expanded):
                 with beside(product), contextlib.suppress(Unsupported):
                     _rewrite(grouping, product, *sides(product))
                     changed = True
@@ -164,8 +225,24 @@ def _blocks(operand: Value, scale: Value) -> Form:
     return {"codes": Table(operand, (1, 1)), "scale": Table(scale, tuple(runs))}
 
 
+def _swizzled_product(a: Value, b: Value, scale_a: Value, scale_b: Value) -> Value:
+    precision = "nvfp4" if a.dtype == ir.PAIRS else "mxfp8"
+    format, k = BLOCK_FORMATS[precision], a.size(-1)
+    require(
+        a.dtype == b.dtype == PRECISIONS[precision].element and scale_a.dtype == scale_b.dtype == format.scale
+    )
+    k.tie(b.size(-2))
+    of_a = unswizzled(scale_a, a.size(0), k, format.stored_group)
+    of_b = unswizzled(scale_b, b.size(1), k, format.stored_group)
+    codings, shape = (Coding(("scale",), group=format.group),) * 2, (a.size(0), b.size(1))
+    args = a, transpose(b), of_a, of_b
+    return Value(a.clock, "product", "", args, shape, "f32", transposed=(False, True), codings=codings)
+
+
 def scaled_product(a: Value, b: Value, scale_a: Value, scale_b: Value) -> Value:
     """torch._scaled_mm."""
+    if ir.DTYPES[scale_a.dtype].size == 1:
+        return _swizzled_product(a, b, scale_a, scale_b)
     if scale_a.size(-1) is ONE and scale_b.size(-2) is ONE:
         return call("mul", call("mul", matmul(a, b), scale_a), scale_b)
     require(a.dtype == b.dtype == "e4m3" and max(scale_a.rank, scale_b.rank) == 2)

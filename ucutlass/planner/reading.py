@@ -33,6 +33,8 @@ _FILLS: dict[str, str | int] = {
 }
 _COPIES = ("to", "_to_copy", "clone", "lift_fresh_copy", "detach_", "stack")
 _TORCH_ONLY = {dtype for dtype, name in nodes.DTYPE_NAMES.items() if name in ir.TORCH_ONLY_DTYPES}
+# The ops that are converted even if their tensors hold pairs of 4-bit floats.
+_ON_PAIRS = ("_scaled_mm", "t", "numpy_T", "mT", "transpose", "permute")
 _SCALAR_TYPES = ("Tensor", "number", "float")
 
 
@@ -143,7 +145,8 @@ class GraphReader:
     def fits(self, node: Node) -> bool:
         """Whether a stage can hold the node's tensors, and is allowed to."""
         tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in results_of(each)]
-        fits = all(t.numel() and t.dim() <= MAX_RANK and t.dtype not in _TORCH_ONLY for t in tensors)
+        refused = _TORCH_ONLY - {torch.float4_e2m1fn_x2} if function_of(node) in _ON_PAIRS else _TORCH_ONLY
+        fits = all(t.numel() and t.dim() <= MAX_RANK and t.dtype not in refused for t in tensors)
         return fits and bool(results_of(node)) and node.name not in self.subgraph.kept
 
     def fill(self, node: Node) -> Value | None:

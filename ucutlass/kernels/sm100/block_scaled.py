@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from ucutlass.codegen.block_scales import RUNS, BlockScaledTemplate
 from ucutlass.codegen.rules import Rule, check
 from ucutlass.codegen.source import CudaTemplate
-from ucutlass.codegen.template import MARGIN, Context
+from ucutlass.codegen.template import Context
 from ucutlass.codegen.tiles import given, round_up
 from ucutlass.gpus import Gpu
-from ucutlass.kernels.sm100.choice import TYPICAL, configs
+from ucutlass.kernels.sm100.choice import configs
 from ucutlass.kernels.sm100.config import Problem, Sm100Config, config_rules, option_rules, problem_of
 from ucutlass.kernels.sm100.cost import gemm_cost
 from ucutlass.kernels.sm100.gemm import Sm100Gemm
+from ucutlass.kernels.sm100.mainloop import TYPICAL, most_usual_best
 from ucutlass.language import ir
 from ucutlass.language.kinds.gemm import GemmStage
 
@@ -42,22 +43,25 @@ def _rules(problem: Problem, config: Sm100Config, card: ir.Target) -> Iterator[R
     yield from config_rules(problem, config, card)
 
 
-def _configs(problem: Problem, options: ir.Options, card: ir.Target) -> list[ScaledConfig]:
-    """The legal ones, or else one whose errors say why there is none."""
-    plain = (ScaledConfig(**vars(each)) for each in configs(problem, options, card))
-    every = [replace(each, stages=given(options.stages, each.fitting_stages(card))) for each in plain]
-    legal = [each for each in every if all(rule.holds for rule in _rules(problem, each, card))]
-    return legal or [next((each for each in every if each.tile[1] <= WIDEST), every[0])]
+def _is_legal(problem: Problem, config: Sm100Config, card: ir.Target) -> bool:
+    return all(rule.holds for rule in _rules(problem, config, card))
+
+
+def _configs(problem: Problem, options: ir.Options, card: ir.Target) -> Iterator[ScaledConfig]:
+    for plain in configs(problem, options, card):
+        if options.tile or plain.tile[1] <= WIDEST:
+            config = ScaledConfig(**vars(plain))
+            yield replace(config, stages=given(options.stages, config.fitting_stages(card)))
 
 
 @functools.lru_cache(maxsize=4096)
 def _default_config(problem: Problem, options: ir.Options, card: ir.Target) -> ScaledConfig:
-    every, gpu = _configs(problem, options, card), replace(TYPICAL, sms=card.sms)
-    if len(every) == 1:
-        return every[0]
-    seconds = {each: gemm_cost("", problem, each, gpu).seconds for each in every}
-    near = MARGIN * min(seconds.values())
-    return next(each for each in every if seconds[each] <= near)
+    gpu = replace(TYPICAL, sms=card.sms)
+    return most_usual_best(
+        list(_configs(problem, options, card)),
+        lambda each: _is_legal(problem, each, card),
+        lambda each: gemm_cost("", problem, each, gpu).seconds,
+    )
 
 
 class Sm100BlockScaled(BlockScaledTemplate[Sm100Config], Sm100Gemm):
@@ -73,5 +77,6 @@ class Sm100BlockScaled(BlockScaledTemplate[Sm100Config], Sm100Gemm):
     def candidates(
         self, stage: GemmStage, config: Sm100Config, context: Context, gpu: Gpu
     ) -> Iterator[Sm100Config]:
-        options = ir.Options(promotion=stage.node.options.promotion)
-        return iter(_configs(problem_of(stage), options, context.typed.program.target))
+        problem, card = problem_of(stage), context.typed.program.target
+        others = _configs(problem, ir.Options(promotion=stage.node.options.promotion), card)
+        return (each for each in others if _is_legal(problem, each, card))

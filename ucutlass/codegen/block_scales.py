@@ -74,14 +74,14 @@ class Prepared(TypedStage):
 
     @property
     def values(self) -> dict[str, Term]:
-        return {self.name: Term("load", name=self.scales.name)}
+        return {self.name: Term("load", name=self.codes.name)}
 
     def with_terms(self, new: Mapping[Term, Term]) -> Self:
         return self
 
     def as_gemm(self, sizes: Sizes) -> GemmShape:
         return GemmShape(
-            volume(self.batch, sizes), volume(self.rows, sizes), volume(self.scales.columns, sizes), 0
+            volume(self.batch, sizes), volume(self.rows, sizes), volume(self.codes.columns, sizes), 0
         )
 
 

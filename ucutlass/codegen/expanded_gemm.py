@@ -1,11 +1,12 @@
-"""A block-scaled GEMM on tensor cores that take no scales. Its operands are first expanded to bf16."""
+"""A GEMM on tensor cores that do not take its quantised operands, which are first expanded to a wide type."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ucutlass.codegen.block_scales import Expander, Prepared, expanded_k
+from ucutlass.codegen.block_scales import Expander, Prepared, Preparer, expanded_k
 from ucutlass.codegen.cost import StageCost
+from ucutlass.codegen.expanded_codes import CodesExpander
 from ucutlass.codegen.layouts import ROW_ALIGNMENT
 from ucutlass.codegen.template import Config, Context, Emitted, Read, Rounding, Template, TestSize
 from ucutlass.codegen.tiles import round_up
@@ -32,7 +33,10 @@ class ExpandedConfig:
 
 
 def _widened(gemm: GemmStage) -> GemmStage:
-    """The stage that multiplies what `Expander` stores."""
+    """The stage that multiplies what the expander stores. Block-scaled operands both become bf16."""
+    if gemm.expands:
+        node = replace(gemm.node, b=ir.Operand(f"{gemm.name}:b", True))
+        return replace(gemm, node=node, k_major=(gemm.k_major[0], True), codes=(None, None))
     node = replace(
         gemm.node,
         a=ir.Operand(f"{gemm.name}:a", False),
@@ -45,14 +49,22 @@ def _widened(gemm: GemmStage) -> GemmStage:
 
 
 def _with_expanded(gemm: GemmStage, typed: Typed) -> Typed:
-    """K is declared as long as the rows are with their padding, so that no template asks for a copy."""
-    k, types, strides = expanded_k(gemm), dict(typed.types), dict(typed.strides)
+    """The rows have their padding, so that no template asks for a copy."""
+    wide, types, strides = _widened(gemm), dict(typed.types), dict(typed.strides)
     padded = round_up(gemm.k, ROW_ALIGNMENT // ir.DTYPES[WIDE].size)
-    program = replace(typed.program, dims=(*typed.program.dims, (k, padded)))
-    for each in (Prepared.of(gemm, side, typed) for side in (0, 1)):
-        types[each.name] = ir.TensorType(WIDE, (*each.batch, *each.rows, k))
-        strides[each.name] = contiguous(program.extents(types[each.name].shape))
+    program = replace(typed.program, dims=(*typed.program.dims, (expanded_k(gemm), padded)))
+    for each in (Prepared.of(gemm, side, typed) for side in (0, 1)[gemm.expands :]):
+        types[each.name] = ir.TensorType(wide.dtype, (*each.batch, *each.rows, wide.k_dim))
+        strides[each.name] = contiguous([*program.extents((*each.batch, *each.rows)), padded])
     return replace(typed, program=program, types=types, strides=strides)
+
+
+def _expanders(gemm: GemmStage, typed: Typed) -> list[tuple[Preparer, Prepared]]:
+    """The first one's launch brings the other's with it."""
+    a, b = (Prepared.of(gemm, side, typed) for side in (0, 1))
+    if codes := gemm.codes[1]:
+        return [(CodesExpander(codes, tuple(typed.types[name].dtype for _, name in codes.tables)), b)]
+    return [(Expander(Expander()), a), (Expander(), b)]
 
 
 def _widened_context(gemm: GemmStage, context: Context) -> Context:
@@ -74,7 +86,7 @@ class ExpandedGemm(Template[GemmStage, ExpandedConfig]):
         return bool(stage.blocks)
 
     def reads(self, stage: GemmStage, typed: Typed) -> list[Read]:
-        given = (read for side in (0, 1) for read in Expander().reads(Prepared.of(stage, side, typed), typed))
+        given = (read for expander, each in _expanders(stage, typed) for read in expander.reads(each, typed))
         wide = self._template(stage).reads(_widened(stage), _with_expanded(stage, typed))
         return [*given, *(read for read in wide if read.tensor in typed.types)]
 
@@ -93,7 +105,7 @@ class ExpandedGemm(Template[GemmStage, ExpandedConfig]):
 
     def emit(self, stage: GemmStage, config: ExpandedConfig, context: Context) -> Emitted:
         emitted = config.template.emit(_widened(stage), config.own, _widened_context(stage, context))
-        return emitted._replace(prepare=(Expander(Expander()), Prepared.of(stage, 0, context.typed)))
+        return emitted._replace(prepare=_expanders(stage, context.typed)[0])
 
     def cost(self, stage: GemmStage, config: ExpandedConfig, gpu: Gpu) -> StageCost:
         return config.template.cost(_widened(stage), config.own, gpu)

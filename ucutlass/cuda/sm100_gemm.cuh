@@ -8,6 +8,7 @@
 
 #include "elements.cuh"
 #include "sm100_mainloop.cuh"
+#include "sm100_sum_scales.cuh"
 #include "sums.cuh"
 
 namespace ucutlass {
@@ -24,6 +25,7 @@ struct Sm100Params {
   typename Mainloop::A a;
   typename Mainloop::B b;
   Sm100Scales<Config> scales;
+  SumScalesOf<Config> sum_scales;
   StripArguments<typename Config::Fused> fused;
   int const* ends;
   int m, n, batches, tiles_m, k_tiles, parts, count;
@@ -123,9 +125,16 @@ __global__ void __launch_bounds__(Sm100Mainloop<Config>::kThreads, 1)
     p.b.load(b, barrier, place.batch, place.column + mainloop.rank * Config::kN / Config::kBlocks, k_tile);
     if constexpr (Mainloop::kScaleBytes != 0) p.scales.load(b + Mainloop::B::kBytes, barrier, place, mainloop.rank, k_tile);
   };
-  mainloop.run(for_tiles, load, [&](Tile const& tile, auto const& sums) {
+  auto const strip_of = [&](Tile const& tile) {
     Place place = tile.place;
     place.row += mainloop.strip_top();
+    return place;
+  };
+  auto const factors = [&](Tile const& tile, int k_tile) {
+    return p.sum_scales.template of<Config::kN>(strip_of(tile), k_tile);
+  };
+  auto const finish = [&](Tile const& tile, auto const& sums) {
+    Place const place = strip_of(tile);
     if constexpr (!Config::kHasPartials) {
       p.finish(sums, place);
     } else if (place.row < place.bottom) {
@@ -136,7 +145,8 @@ __global__ void __launch_bounds__(Sm100Mainloop<Config>::kThreads, 1)
         store_bytes<16>(p.partial(tile.index, mainloop.strip_top(), 2 * i), words);
       }
     }
-  });
+  };
+  mainloop.run(for_tiles, load, finish, factors);
 }
 
 // A block is one warp, and finishes one strip of kStrip columns.
@@ -165,7 +175,7 @@ __global__ void __launch_bounds__(32) sm100_add_parts(__grid_constant__ Sm100Par
   p.finish(sums, place);
 }
 
-// tensors: the stores, A, B and the epilogue's loads, each as [batch, lines, elements], then the groups' ends.
+// tensors: the stores, A, B, any scales of the sums and the epilogue's loads, each as [batch, lines, elements], then the groups' ends.
 // sizes: M, N, K as stored, the batch or the groups, the parts of K, and the numbers of stores and loads.
 template <class Config>
 struct Sm100Gemm {
@@ -203,7 +213,7 @@ struct Sm100Gemm {
     if constexpr (Mainloop::kScaleBytes != 0) {
       if (!p.scales.encode(call)) return cudaErrorInvalidValue;
     }
-    p.fused = strip_arguments<typename Config::Fused>(call, sizes + 5);
+    p.fused = strip_arguments<typename Config::Fused>(call, sizes + 5, 2 + p.sum_scales.take(operands + 2));
     p.ends = Config::kGrouped ? operands[2 + sizes[6]].as<int>() : nullptr;
     p.m = sizes[0], p.n = sizes[1], p.batches = sizes[3];
     p.tiles_m = tiles_m(call), p.k_tiles = k_tiles(call), p.parts = parts(call), p.count = count;

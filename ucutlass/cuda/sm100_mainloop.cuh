@@ -21,6 +21,14 @@ struct Sm100Scales {
   static constexpr int kBytes = 0;
 };
 
+// Leaves the sums of every run as they are.
+struct Unscaled {
+  template <class Tile>
+  __device__ __forceinline__ auto operator()(Tile const&, int) const {
+    return [](int, auto sum) { return sum; };
+  }
+};
+
 // A place in a ring of barriers, and the parity of the times that it has gone round.
 template <int Count>
 struct Turn {
@@ -126,8 +134,8 @@ struct Sm100Mainloop {
   }
 
   // A later run of a tile is read in pieces, since the registers do not hold a wide strip twice.
-  template <bool Adds>
-  __device__ __forceinline__ void take_run(Sum (&totals)[kN / 2]) {
+  template <bool Adds, class Scale>
+  __device__ __forceinline__ void take_run(Sum (&totals)[kN / 2], Scale const& scale) {
     constexpr int kPiece = Adds ? std::gcd(32, kN / 2) : kN / 2;
     uint32_t const sums = shared.sums + (first_lane() << 16) + set.index * kSetColumns;
     shared.summed[set.index].wait(set.parity);
@@ -139,7 +147,7 @@ struct Sm100Mainloop {
       read_sums(words, sums + 2 * at);
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
-        Sum const sum = reinterpret_cast<Sum const&>(words[i]);
+        Sum const sum = scale(at + i, reinterpret_cast<Sum const&>(words[i]));
         totals[at + i] = Adds ? totals[at + i] + sum : sum;
       }
     }
@@ -150,18 +158,20 @@ struct Sm100Mainloop {
   }
 
   // The warp's strip of a tile. Both sets are free again before its epilogue starts.
-  __device__ __forceinline__ void take(Sum (&totals)[kN / 2], int first, int end) {
-    take_run<false>(totals);
+  template <class Scales>
+  __device__ __forceinline__ void take(Sum (&totals)[kN / 2], int first, int end, Scales scales) {
+    take_run<false>(totals, scales(first));
     if constexpr (Config::kPromoteTiles != 0) {
 #pragma unroll 1
-      while ((first += Config::kPromoteTiles) < end) take_run<true>(totals);
+      while ((first += Config::kPromoteTiles) < end) take_run<true>(totals, scales(first));
     }
   }
 
   // `for_tiles(visit)` visits the block's tiles, each with a range of k-tiles from `first` to `end` that is not
   // empty. `load(tile, a, b, barrier, k_tile)` starts its copies, and `finish(tile, totals)` gets a strip.
-  template <class ForTiles, class Load, class Finish>
-  __device__ __forceinline__ void run(ForTiles for_tiles, Load load, Finish finish) {
+  // `scales(tile, k_tile)` gives the function that scales the sums of the run which starts there.
+  template <class ForTiles, class Load, class Finish, class Scales = Unscaled>
+  __device__ __forceinline__ void run(ForTiles for_tiles, Load load, Finish finish, Scales scales = {}) {
     if (threadIdx.x == 0) {
       for (int i = 0; i < kStages; ++i) shared.loaded[i].init(1), shared.multiplied[i].init(1);
       for (int i = 0; i < 2; ++i) shared.summed[i].init(1), shared.taken[i].init(kBlocks * kStrips);
@@ -178,7 +188,7 @@ struct Sm100Mainloop {
       if (uniform_warp() < kStrips) {
         for_tiles([&](auto const& tile) {
           Sum totals[kN / 2];
-          take(totals, tile.first, tile.end);
+          take(totals, tile.first, tile.end, [&](int k_tile) { return scales(tile, k_tile); });
           finish(tile, totals);
         });
       }

@@ -185,6 +185,8 @@ def whole_recipe(scratch: Path, source: Source, headers: Mapping[str, str]) -> R
     nvcc = nvcc_command(
         *nvcc_flags(source), "--keep", "--keep-dir=steps", "-c", "kernel.cu", "-o", "kernel.o"
     )
+    # At its highest level, ptxas 13.0 can fail to allocate under setmaxnreg, although the registers suffice.
+    nvcc = f"{{ {nvcc} || {{ grep -q C7600 build.log && {nvcc} -Xptxas=-O2; }}; }}"
     yield scratch / "0", f"{nvcc} && mv steps/kernel.ptx . && {link_command()}"
 
 

@@ -91,10 +91,11 @@ def test_a_gru_in_bf16_runs_without_clusters_on_strided_gates():
 
 
 @pytest.mark.kernel
-def test_a_cluster_reads_its_weights_once_and_a_missing_barrier_is_caught(monkeypatch):
+def test_a_cluster_reads_weights_that_fit_once_and_a_missing_barrier_is_caught(monkeypatch):
     emulator, inputs = ucutlass.Emulator(), drawn(3, 1, 2, 4, 256, "cpu")
     ucutlass.compile(LSTM.format(""), emulator=emulator)(*inputs, inputs[2].clone())
-    assert (emulator.counts.launches, emulator.counts.bytes_by_tensor["w"]) == (1, inputs[1].nbytes)
+    read, fit = emulator.counts.bytes_by_tensor["w"], 8 * emulator.gpu.shared_bytes > inputs[1][0].nbytes
+    assert emulator.counts.launches == 1 and (read == inputs[1].nbytes) == fit
     barrier = "block.step(count);\n    sync_cluster<Config::kBlocks>();"
     planted = headers() | {"recurrent.cuh": headers()["recurrent.cuh"].replace(barrier, "block.step(count);")}
     monkeypatch.setattr("ucutlass.compiler.kernel.headers", lambda: planted)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import ucutlass
 from ucutlass.compiler.lowering import headers, lower
-from ucutlass.gpus import GPUS
+from ucutlass.compiler.targets import for_gpu
 from ucutlass.language.ir import DTYPES
 from ucutlass.reference.interpreter import simulate
 from ucutlass.transforms.options import with_configs
@@ -183,7 +183,10 @@ def test_the_simulation_of_rounding_follows_the_kernel():
 )
 def test_the_model_counts_the_bytes_that_the_kernel_moves(text, sizes):
     """The kernel is that of the full size, and runs two of its tiles."""
-    full, emulator, gpu = lower(ucutlass.parse(text)), ucutlass.Emulator(), GPUS["h100-sxm"]
+    emulator = ucutlass.Emulator()
+    full, gpu = lower(for_gpu(ucutlass.parse(text), emulator.gpu)), emulator.gpu
+    if full.configs["y"].options.schedule != "swapped":
+        pytest.skip("this card gives the stage to another kernel")
     program = with_configs(full.program, full.configs)
     program = replace(program, dims=tuple((dict(program.dims) | sizes).items()))
     given = {

@@ -5,7 +5,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ucutlass.codegen.swapped.config import HEIGHTS, MAX_STAGES, ROW_BYTES, WIDTHS, Problem, SwappedConfig
+from ucutlass.codegen.swapped.config import (
+    HEIGHTS,
+    MAX_STAGES,
+    MAX_SUMS,
+    ROW_BYTES,
+    WIDTHS,
+    Problem,
+    SwappedConfig,
+)
 from ucutlass.codegen.swapped.cost import least_bytes, swapped_cost
 from ucutlass.codegen.swapped.rules import swapped_rules
 from ucutlass.codegen.template import MARGIN
@@ -62,6 +70,11 @@ def _tiles(blank: SwappedConfig, every_k: bool) -> Iterator[tuple[int, int, int]
         yield from [each.tile for each in lines[0 if every_k else -1 :]] or [(m, n, ks[0])]
 
 
+def _spills(config: SwappedConfig) -> bool:
+    """On sm_120a, ptxas has no registers left for scales beside the most sums."""
+    return config.card.arch == "sm_120a" and config.problem.scales_sums and config.sums >= MAX_SUMS
+
+
 def configs(
     problem: Problem, options: ir.Options, card: ir.Target, every_k: bool = False
 ) -> list[SwappedConfig]:
@@ -72,7 +85,8 @@ def configs(
         found.append(first := replace(blank, tile=tile))
         most = min(first.k_tiles, 4 * card.sms // max(1, first.tiles)) if options.split is None else 0
         found += (replace(first, split=split) for split in SPLITS[1:] if split <= most)
-    return [_completed(config, options) for config in found]
+    completed = (_completed(config, options) for config in found)
+    return [config for config in completed if options.tile or not _spills(config)]
 
 
 @functools.lru_cache(maxsize=4096)

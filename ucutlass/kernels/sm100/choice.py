@@ -10,6 +10,7 @@ from ucutlass.kernels.sm100.config import Problem, Sm100Config, config_rules
 from ucutlass.kernels.sm100.cost import gemm_cost
 from ucutlass.kernels.sm100.mainloop import TYPICAL, WIDTHS, clusters, most_usual_best, usual_promotion
 from ucutlass.language import ir
+from ucutlass.language.kinds.gemm_codes import SCALED_GROUP
 
 # A part of K that is shorter is not worth its partial sums.
 LEAST_K_TILES = 4
@@ -31,9 +32,8 @@ def configs(problem: Problem, options: ir.Options, card: ir.Target) -> Iterator[
     # The estimate does not know of spills.
     widths = [n for n in WIDTHS if n <= 128 or not problem.is_crowded]
     tiles = [(m, n, swizzled_ks(problem.precision)[0]) for m in (128, 64) for n in widths]
-    promotion = given(
-        options.promotion, usual_promotion(problem.precision, mma_steps(problem.precision, problem.k))
-    )
+    usual = usual_promotion(problem.precision, mma_steps(problem.precision, problem.k))
+    promotion = given(options.promotion, SCALED_GROUP if problem.scaled_sides else usual)
     for tile in [options.tile] if options.tile else tiles:
         for cluster in clusters(options, tile[0]):
             config = Sm100Config(problem.precision, tile, 0, promotion, cluster, 1)

@@ -12,8 +12,9 @@ from ucutlass.codegen.tiles import ceil_div, swizzled_ks
 from ucutlass.kernels.sm100.mainloop import MainloopConfig, hopper_rules, mainloop_rules
 from ucutlass.language import ir
 from ucutlass.language.kinds.gemm import GemmStage
+from ucutlass.language.kinds.gemm_codes import SCALED_GROUP
 
-MAX_SPLIT = 256
+MAX_SPLIT, WIDEST_SCALED = 256, 128
 OWN_OPTIONS = "with_tile, with_cluster, with_stages, with_split and with_promotion"
 
 
@@ -21,7 +22,8 @@ class Problem(NamedTuple):
     """All of a stage that decides the configuration and the estimate.
 
     Each of the `batches` multiplies `groups` matrices of B. The epilogue takes `instructions` for each
-    element, and `loaded` and `stored` are its bytes for one matrix.
+    element, and `loaded` and `stored` are its bytes for one matrix. The sums of each k-tile are multiplied by
+    the scales of `scaled_sides` operands.
     """
 
     precision: str
@@ -38,6 +40,7 @@ class Problem(NamedTuple):
     instructions: float
     loaded: int
     stored: int
+    scaled_sides: int
 
 
 def problem_of(gemm: GemmStage) -> Problem:
@@ -46,6 +49,7 @@ def problem_of(gemm: GemmStage) -> Problem:
         *(gemm.shares_b, gemm.triangles, gemm.window, crowds_registers(gemm), epilogue_instructions(gemm)),
         loaded=loaded_bytes(gemm),
         stored=stored_bytes(gemm, max(128, gemm.window)),
+        scaled_sides=sum(map(bool, gemm.codes)),
     )
 
 
@@ -88,6 +92,18 @@ def config_rules(problem: Problem, config: Sm100Config, card: ir.Target) -> Iter
         n % problem.window == 0,
         f"tile n is {n}, which holds no whole number of windows of {problem.window} columns",
         f"use a multiple of {problem.window}",
+    )
+    yield Rule(
+        "tile",
+        not problem.scaled_sides or n <= WIDEST_SCALED,
+        f"tile n is {n}, which leaves no registers for the scales of its columns",
+        f"use at most {WIDEST_SCALED}",
+    )
+    yield Rule(
+        "promotion",
+        not problem.scaled_sides or config.promotion == SCALED_GROUP,
+        f"sums with scales are promoted every {SCALED_GROUP} elements, and not every {config.promotion}",
+        "remove with_promotion",
     )
     yield Rule(
         "split",

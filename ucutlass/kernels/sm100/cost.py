@@ -73,6 +73,7 @@ def gemm_cost(name: str, problem: Problem, config: Sm100Config, gpu: Gpu) -> Sta
     partials = is_split * 4 * config.split * problem.batches * problem.m * problem.n
     dram_bytes = _dram_bytes(problem, config, gpu) + 2 * partials * (partials > gpu.l2_bytes / 3)
     operands = tiles * lines * _row_bytes(problem, config) * _share(problem, config)
+    operands += tiles * k_tiles * 4 * lines * problem.scaled_sides / 2
     l2_bytes = operands + 2 * partials + problem.batches * (problem.loaded + problem.stored)
     on_chip = "epilogue" if waits_for_epilogue else limit
     seconds, limit = overlapped({on_chip: busy_s, "DRAM": dram_time(dram_bytes, gpu)}, gpu)

@@ -17,6 +17,12 @@ from ucutlass.language.kinds.gemm import GemmStage
 from ucutlass.language.precisions import PRECISIONS
 
 
+def _sum_scales(gemm: GemmStage) -> str:
+    if not (groups := [codes.group for codes in gemm.codes if codes]):
+        return ""
+    return f"\n  using SumScales = GroupScales<{groups[0]}, {', '.join(map(flag, gemm.codes))}>;"
+
+
 class Sm100Gemm(GemmTemplate[Sm100Config]):
     cuda, loads = CudaTemplate("sm100_gemm.cuh", "Sm100Gemm<Config>"), "tma"
 
@@ -52,7 +58,7 @@ class Sm100Gemm(GemmTemplate[Sm100Config]):
   static constexpr bool kKMajorA = {flag(layouts.k_major[0])}, kKMajorB = {flag(layouts.k_major[1])};
   static constexpr bool kKeepsIntegers = {flag(gemm.keeps_integers)};
   static constexpr bool kHasPartials = {flag(config.split > 1)}, kGrouped = {flag(gemm.node.groups)};
-  static constexpr Triangle {", ".join(triangles)};
+  static constexpr Triangle {", ".join(triangles)};{_sum_scales(gemm)}
 
   static constexpr int kStrip = {config.strip(gemm.window)};
   using Fused = Function;"""

@@ -173,6 +173,8 @@ class BlockScaledTemplate(GemmTemplate[_Config]):
     """
 
     run: int
+    # A gather's indices would take the place at which the kernel looks for the scales.
+    gathers = False
 
     def accepts(self, stage: GemmStage) -> bool:
         return bool(stage.blocks)

@@ -205,3 +205,23 @@ def test_a_mistake_is_a_located_error(old, new, words):
     with pytest.raises(ucutlass.ProgramError, match=words) as refusal:
         lowered(product("nvfp4").replace(old, new), "b200")
     assert refusal.value.span.line == 3
+
+
+PICKED = """ucutlass 1 input table: e4m3[V=50000, K=1024] input i: i64[M=4096, 1] input xs: e8m0[M, G=32]
+param w: e4m3[N=256, K] param ws: e8m0[N, G]
+x: e4m3[M, K] = map(table) >> table[i, :]
+y = gemm(dequantize(x, scale=xs, group=32), dequantize(w, scale=ws, group=32).T).with_output(f32)
+return y"""
+
+
+@pytest.mark.parametrize("gpu", ["b200", "rtx-5090", "h100-sxm", "a100-sxm"])
+def test_codes_that_an_index_picks_are_stored_first(gpu):
+    assert not lowered(PICKED, gpu).absorbed
+
+
+@wide
+def test_codes_that_an_index_picks_get_their_own_scales():
+    (table, scales, a), (w, ws, b) = operand("mxfp8", 50, 160), operand("mxfp8", 40, 160)
+    i = torch.randint(50, (70,))
+    y = emulated(PICKED, "rtx-5090")(table, i[:, None], scales[i], params={"w": w, "ws": ws})
+    assert_close(y.double(), a[i] @ b.T)

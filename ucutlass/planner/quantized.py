@@ -88,7 +88,7 @@ def _factor(form: Form, product: Value, side: int) -> Value | None:
         return None
     del form["scale"]
     if not any(scale.runs):
-        return scale.value
+        return reshape(scale.value, (ONE,) * product.rank) if scale.value.rank > product.rank else scale.value
     value = _for_each_row(scale, product.args[side].shape, axis, ONE)
     return transpose(value) if product.transposed[side] else value
 
@@ -154,7 +154,7 @@ def _without_factor(scale: Table) -> tuple[Table, Form]:
 
 
 def _with_signs(pairs: Value, scales: Value, axis: int) -> Value:
-    """The tensor cores ignore the sign of a scale, so it goes into the codes."""
+    """A scale of NVFP4 has no sign, so the model's goes into the codes."""
     before, after, each = pairs.shape[:axis], pairs.shape[axis:][1:], BLOCK_FORMATS["nvfp4"].stored_group
     require(pairs.size(axis).pair == tuple(each * size for size in scales.size(axis).pair))
     grouped = reshape(pairs, (*before, scales.size(axis), new_size((each, each), inferred=True), *after))

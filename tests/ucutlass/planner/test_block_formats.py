@@ -66,6 +66,13 @@ x = (blocks / xs.float()[..., None]).flatten(1).to(torch.float8_e4m3fn){LINEAR}"
         "nvfp4",
         3,
     ),
+    "mxfp8 with a factor that has the axes of the blocks": (
+        FP8,
+        POWERS,
+        MX.replace("[..., None]", "[..., None].mul(self.factor)") + LINEAR,
+        "mxfp8",
+        2,
+    ),
     "nvfp4 by sizes and signs": (
         BYTES,
         SCALES,
@@ -102,9 +109,10 @@ def checked(write_problem):
         buffers = (
             f"self.register_buffer({name!r}, {x.format('N')})" for name, x in (("w", codes), ("ws", scales))
         )
+        init = "\n".join([*buffers, "self.register_buffer('factor', torch.full((1, 1, 1), 0.75))"])
         inputs = f"{codes.format('M')}, {scales.format('M')}"
         path = write_problem(
-            forward, "\n".join(buffers), sizes=(4096, 8192, 3072), inputs=inputs, arguments="x, xs"
+            forward, init, sizes=(4096, 8192, 3072), inputs=inputs, arguments="x, xs"
         )
         workload = Workload(load_problem(path), Settings("b200"))
         lowered = plan(workload)

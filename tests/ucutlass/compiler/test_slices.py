@@ -126,14 +126,19 @@ def test_gemms_store_their_slices_also_where_those_are_not_aligned(gpu, planned,
 @pytest.mark.wide
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    ("last", "algorithm", "precision"),
-    [(" channels_last", "box", "tf32"), (" channels_last", "im2col", "tf32"), ("", "direct", "fp32")],
+    ("last", "algorithm", "precision", "gpu"),
+    [
+        (" channels_last", "box", "tf32", "a100-sxm"),
+        (" channels_last", "im2col", "tf32", "a100-sxm"),
+        (" channels_last", "im2col", "tf32", "b200"),
+        ("", "direct", "fp32", "a100-sxm"),
+    ],
 )
-def test_convolutions_and_pools_store_their_slices(last, algorithm, precision):
+def test_convolutions_and_pools_store_their_slices(last, algorithm, precision, gpu):
     x, v, w = torch.randn(2, 12, 9, 11), torch.randn(7, 12, 1, 1), torch.randn(10, 12, 3, 3)
     x = x.to(memory_format=torch.channels_last) if last else x
     text = BRANCHES.format(last=last, algorithm=algorithm, precision=precision)
-    y, counts, copies = run(text, x, params={"v": v, "w": w}, gpu="a100-sxm")
+    y, counts, copies = run(text, x, params={"v": v, "w": w}, gpu=gpu)
     expected = torch.cat([F.conv2d(x, v), F.max_pool2d(x, 3, 1, 1), F.conv2d(x, w, padding=1)], 1)
     torch.testing.assert_close(y, expected, rtol=2e-2, atol=5e-2)
     assert (counts.launches, counts.global_bytes_written, copies) == (3, y.nbytes, 0)

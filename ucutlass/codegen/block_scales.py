@@ -152,7 +152,8 @@ class ScalePacker(Preparer):
             "max_size": MAX_EXTENT,
         }
         comment = "Packs block scales in the order in which the tensor cores take them."
-        return "scales", launch, TranslationUnit(comment, ("block_scales.cuh",), "", "PackScales<>")
+        kernel = f"PackScales<{stage.gemm.precision.capitalize()}>"
+        return "scales", launch, TranslationUnit(comment, ("block_scales.cuh",), "", kernel)
 
     def moved_bytes(self, stage: Prepared) -> int:
         (matrices, rows), in_tile = (

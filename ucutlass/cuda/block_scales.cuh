@@ -7,9 +7,10 @@
 
 namespace ucutlass {
 
-// A byte of codes holds kPacked values, and kGroupBytes of them share a scale.
+// A byte of codes holds kPacked values, and kGroupBytes of them share a scale. A scale has the bits kScaleMask,
+// and the PTX manual requires the others to be zero.
 struct Mxfp8 {
-  static constexpr int kPacked = 1, kGroupBytes = 32;
+  static constexpr int kPacked = 1, kGroupBytes = 32, kScaleMask = 255;
 
   static __device__ __forceinline__ float scale(uint8_t bits) { return E8M0::decode(bits); }
   static __device__ __forceinline__ float value(uint32_t const* codes, int i) {
@@ -18,9 +19,9 @@ struct Mxfp8 {
 };
 
 struct Nvfp4 {
-  static constexpr int kPacked = 2, kGroupBytes = 8;
+  static constexpr int kPacked = 2, kGroupBytes = 8, kScaleMask = 127;
 
-  static __device__ __forceinline__ float scale(uint8_t bits) { return E4M3::decode(bits & 127); }
+  static __device__ __forceinline__ float scale(uint8_t bits) { return E4M3::decode(bits & kScaleMask); }
   // The exponent and the mantissa, put in a float's place, are off by 2^126.
   static __device__ __forceinline__ float value(uint32_t const* codes, int i) {
     uint32_t const bits = codes[i / 8] >> i % 8 * 4;
@@ -59,7 +60,7 @@ struct PackScalesParams {
 };
 
 // A thread moves one word of four rows. Eight neighbours read a sector of each, and four write two sectors.
-template <int Across = 8>
+template <class Format, int Across>
 __global__ void __launch_bounds__(kPreparingThreads) pack_scales(__grid_constant__ PackScalesParams const p) {
   wait_for_earlier_grids();
   int64_t rest = int64_t(blockIdx.x) * kPreparingThreads + threadIdx.x;
@@ -81,6 +82,7 @@ __global__ void __launch_bounds__(kPreparingThreads) pack_scales(__grid_constant
     int const within = (quad / p.run * 4 + i) * p.run + quad % p.run, row = tile * p.height + within;
     uint8_t const* from = p.scales.as<uint8_t>() + rest * stride[0] + row * stride[1] + 4 * word * stride[2];
     load_some<4>(words[i], from, stride[2], within < p.height && row < p.rows ? p.groups - 4 * word : 0);
+    words[i][0] &= Format::kScaleMask * 0x01010101u;
   }
   int64_t const line = (rest * p.tiles + tile) * p.words + word;
   store_bytes<16>(p.packed.as<uint32_t>() + line * p.places + 4 * quad, words[0]);
@@ -95,7 +97,7 @@ int launch_for_each(void (*kernel)(Params), Params const& params, cudaStream_t s
 
 // tensors: the packed scales, and the scales as [batch, rows, groups].
 // sizes: the four extents of the first, the rows and the groups, and the rows of a tile and of a run.
-template <int Across = 8>
+template <class Format, int Across = 8>
 struct PackScales {
   static int64_t workspace(Call const&) { return 0; }
 
@@ -104,7 +106,7 @@ struct PackScales {
     int64_t const count = n[0] * n[1] * blocks_for(n[2], Across) * Across * (n[3] / 4);
     PackScalesParams const p{call.tensors[0], call.tensors[1], count,     int(n[1]), int(n[2]),
                              int(n[3]),       int(n[4]),       int(n[5]), int(n[6]), int(n[7])};
-    return launch_for_each(pack_scales<Across>, p, call.stream);
+    return launch_for_each(pack_scales<Format, Across>, p, call.stream);
   }
 };
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ucutlass
 from ucutlass.codegen.block_scales import ScalePacker
@@ -105,6 +106,25 @@ def test_scales_that_are_packed_in_another_order_give_a_wrong_result(gpu, format
     result, exact, bias = run(emulated(product(format, options + FUSED), gpu), format, (70,), 40, 64)
     with pytest.raises(AssertionError):
         assert_close(result, F.gelu(exact + bias))
+
+
+def test_the_tensor_cores_get_no_scale_with_a_sign():
+    """The emulator would ignore it, but the PTX manual allows none."""
+    packed = []
+
+    class Allocations(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            packed.extend([result] * (getattr(result, "dtype", None) == torch.int32))
+            return result
+
+    kernel = emulated(product("nvfp4", PAIR + FUSED), "b200")
+    x, xs, a = operand("nvfp4", 8, 64)
+    negative = (-xs.float()).to(xs.dtype)
+    with Allocations():
+        y = kernel(x, negative, params={"w": x, "ws": negative, "b": torch.zeros(8)})
+    assert_close(y.double(), F.gelu(a @ a.T))
+    assert packed and all(each.any() and each.view(torch.int8).min() == 0 for each in packed)
 
 
 @wide

@@ -218,6 +218,7 @@ def test_only_a_is_prepared_in_each_call_and_a_tuned_program_is_read_back(gpu):
         (" >> it", " >> it + x", "no step can read"),
         (" >> it", ".with_tile(128, 256, 128)", "an n of at most 224"),
         (" >> it", ".with_tile(64, 64, 128)", "an m of 128"),
+        (" >> it", ".with_tile(128, 100, 64)", "at most 224 that is a multiple of 32, and a k of 128"),
         (" >> it", ".with_schedule(swapped)", "cannot be swapped"),
     ],
 )

@@ -111,9 +111,7 @@ def checked(write_problem):
         )
         init = "\n".join([*buffers, "self.register_buffer('factor', torch.full((1, 1, 1), 0.75))"])
         inputs = f"{codes.format('M')}, {scales.format('M')}"
-        path = write_problem(
-            forward, init, sizes=(4096, 8192, 3072), inputs=inputs, arguments="x, xs"
-        )
+        path = write_problem(forward, init, sizes=(4096, 8192, 3072), inputs=inputs, arguments="x, xs")
         workload = Workload(load_problem(path), Settings("b200"))
         lowered = plan(workload)
         assert ladder.check(format_program(lowered.program), workload, until=until).failure is None

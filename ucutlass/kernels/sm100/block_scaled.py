@@ -14,12 +14,12 @@ from ucutlass.kernels.sm100.choice import configs
 from ucutlass.kernels.sm100.config import Problem, Sm100Config, config_rules, option_rules, problem_of
 from ucutlass.kernels.sm100.cost import gemm_cost
 from ucutlass.kernels.sm100.gemm import Sm100Gemm
-from ucutlass.kernels.sm100.mainloop import TYPICAL, most_usual_best
+from ucutlass.kernels.sm100.mainloop import TYPICAL, WIDTHS, most_usual_best
 from ucutlass.language import ir
 from ucutlass.language.kinds.gemm import GemmStage
 
 # The scales need 32 columns of tensor memory beside each set of sums.
-HEIGHT, WIDEST, RUN = 128, 224, 32
+HEIGHT, WIDEST, DEPTH, RUN = 128, 224, 128, 32
 # A swizzled tile starts at a multiple of this.
 STAGE_ALIGNMENT = 1024
 
@@ -34,11 +34,12 @@ class ScaledConfig(Sm100Config):
 
 
 def _rules(problem: Problem, config: Sm100Config, card: ir.Target) -> Iterator[Rule]:
+    m, n, k = config.tile
     yield Rule(
         "tile",
-        config.tile[0] == HEIGHT and config.tile[1] <= WIDEST,
-        f"a {config.tile_text} tile leaves tensor memory no place for block scales",
-        f"use an m of {HEIGHT}, and an n of at most {WIDEST}",
+        (m, k) == (HEIGHT, DEPTH) and n in WIDTHS and n <= WIDEST,
+        f"sm_100a has no {config.tile_text} tile with block scales",
+        f"use an m of {HEIGHT}, an n of at most {WIDEST} that is a multiple of 32, and a k of {DEPTH}",
     )
     yield from config_rules(problem, config, card)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ucutlass
 from ucutlass.codegen.block_scales import ScalePacker
@@ -107,6 +108,25 @@ def test_scales_that_are_packed_in_another_order_give_a_wrong_result(gpu, format
         assert_close(result, F.gelu(exact + bias))
 
 
+def test_the_tensor_cores_get_no_scale_with_a_sign():
+    """The emulator would ignore it, but the PTX manual allows none."""
+    packed = []
+
+    class Allocations(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            packed.extend([result] * (getattr(result, "dtype", None) == torch.int32))
+            return result
+
+    kernel = emulated(product("nvfp4", PAIR + FUSED), "b200")
+    x, xs, a = operand("nvfp4", 8, 64)
+    negative = (-xs.float()).to(xs.dtype)
+    with Allocations():
+        y = kernel(x, negative, params={"w": x, "ws": negative, "b": torch.zeros(8)})
+    assert_close(y.double(), F.gelu(a @ a.T))
+    assert packed and all(each.any() and each.view(torch.int8).min() == 0 for each in packed)
+
+
 @wide
 @pytest.mark.parametrize("gpu", ["b200", "rtx-5090", "a100-sxm"])
 def test_batches_of_operands_that_are_not_k_major_are_reduced_in_the_epilogue(gpu):
@@ -198,6 +218,7 @@ def test_only_a_is_prepared_in_each_call_and_a_tuned_program_is_read_back(gpu):
         (" >> it", " >> it + x", "no step can read"),
         (" >> it", ".with_tile(128, 256, 128)", "an n of at most 224"),
         (" >> it", ".with_tile(64, 64, 128)", "an m of 128"),
+        (" >> it", ".with_tile(128, 100, 64)", "at most 224 that is a multiple of 32, and a k of 128"),
         (" >> it", ".with_schedule(swapped)", "cannot be swapped"),
     ],
 )
@@ -205,3 +226,23 @@ def test_a_mistake_is_a_located_error(old, new, words):
     with pytest.raises(ucutlass.ProgramError, match=words) as refusal:
         lowered(product("nvfp4").replace(old, new), "b200")
     assert refusal.value.span.line == 3
+
+
+PICKED = """ucutlass 1 input table: e4m3[V=50000, K=1024] input i: i64[M=4096, 1] input xs: e8m0[M, G=32]
+param w: e4m3[N=256, K] param ws: e8m0[N, G]
+x: e4m3[M, K] = map(table) >> table[i, :]
+y = gemm(dequantize(x, scale=xs, group=32), dequantize(w, scale=ws, group=32).T).with_output(f32)
+return y"""
+
+
+@pytest.mark.parametrize("gpu", ["b200", "rtx-5090", "h100-sxm", "a100-sxm"])
+def test_codes_that_an_index_picks_are_stored_first(gpu):
+    assert not lowered(PICKED, gpu).absorbed
+
+
+@wide
+def test_codes_that_an_index_picks_get_their_own_scales():
+    (table, scales, a), (w, ws, b) = operand("mxfp8", 50, 160), operand("mxfp8", 40, 160)
+    i = torch.randint(50, (70,))
+    y = emulated(PICKED, "rtx-5090")(table, i[:, None], scales[i], params={"w": w, "ws": ws})
+    assert_close(y.double(), a[i] @ b.T)

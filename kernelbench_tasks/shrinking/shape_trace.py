@@ -223,6 +223,9 @@ def meta_run(problem: Problem) -> ShapeTrace:
     # In inference mode, ops such as `linear` are not decomposed before they are recorded.
     with user_code(problem, "running forward"), quiet(), torch.inference_mode():
         model, inputs = problem.model("meta"), problem.inputs("meta")
+        # A definition's literals repeat the sizes of inputs that it may read only later.
+        for given in tensors_in(inputs) if problem.workload is not None else ():
+            add(None, (), {}, [given])
         with torch.device("meta"), as_traced(), Intercept(record):
             model(*inputs)
     return ShapeTrace(tuple(steps))

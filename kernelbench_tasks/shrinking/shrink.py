@@ -8,6 +8,7 @@ from functools import lru_cache
 from types import MappingProxyType
 
 from kernelbench_tasks.problem import Problem
+from kernelbench_tasks.shrinking.axes import AxesSearch
 from kernelbench_tasks.shrinking.shape_trace import Shape, ShapeTrace, shapes_of, size_pairs
 from kernelbench_tasks.shrinking.size_constants import Axis, Prober, SizeConstant, Sizes, resized
 from kernelbench_tasks.trace import trace
@@ -283,6 +284,21 @@ def _fast_search(exact: Prober, wanted: Mapping[Axis, int], matmuls: int) -> tup
     return _search(exact, wanted, matmuls)
 
 
+def _by_axes(exact: Prober, wanted: Mapping[Axis, int]) -> tuple[Sizes, ShapeTrace] | None:
+    """For a definition. It searches by meta runs, and one export confirms the result."""
+
+    def is_valid(small: ShapeTrace, sizes: Sizes) -> bool:
+        return small.is_shrunken_from(prober.full) and _is_expressible(prober, small, sizes)
+
+    with contextlib.suppress(InputError):
+        prober = _prober(exact.problem, meta_only=True)
+        sizes = AxesSearch(prober, wanted, is_valid).sizes
+        small = shapes_of(trace(resized(exact.problem, sizes)))
+        if fits_a_cpu(small) and exact.full.same_computation(small):
+            return sizes, small
+    return None
+
+
 def shrink(problem: Problem, wanted: Mapping[Axis, int] = MappingProxyType({})) -> Problem:
     """The problem with its sizes reduced. Ops, scalars and each size's remainder by 8 stay as they are.
 
@@ -293,7 +309,8 @@ def shrink(problem: Problem, wanted: Mapping[Axis, int] = MappingProxyType({})) 
     if prober.full.largest <= _SMALL_TENSOR:
         return problem
     matmuls = sum(_MATMUL_COUNTS.get(step.op.rstrip("123d"), 0) for step in prober.full.steps)
-    sizes, small = _fast_search(prober, wanted, matmuls)
+    found = None if problem.workload is None else _by_axes(prober, wanted)
+    sizes, small = found or _fast_search(prober, wanted, matmuls)
     if not fits_a_cpu(small):
         raise InputError(
             f"{problem.path} does not shrink enough to be checked on a CPU: it keeps a tensor of "

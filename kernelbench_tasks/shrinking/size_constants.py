@@ -91,6 +91,11 @@ class Prober:
             if (self._axes[index] or index in hidden) and not self._may_be_group(index)
         ]
 
+    def may_be_group(self, size: int) -> bool:
+        """Whether it may be the length of the groups that share a scale, in codes that are given or made."""
+        is_coded = self.is_quantized or any("float8" in str(step.form[1]) for step in self.full.steps)
+        return is_coded and size in _GROUPS and not any(size in shape for shape in self.shapes.values())
+
     def _may_be_group(self, index: int) -> bool:
         """A GEMM is built for one length of the groups that share a scale, and no stored axis has that."""
         value, lengths = self.integers[index], (self.shapes[n][axis] for n, axis in self._axes[index] or ())

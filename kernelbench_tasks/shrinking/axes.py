@@ -1,0 +1,134 @@
+"""Shrinks a definition, whose axes are constants of their own and are often repeated as literals in `run`.
+
+The sizes that must change together are read from the trace: 4096 is 32 heads of 128 if a reshape says so.
+"""
+
+import ast
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
+
+from kernelbench_tasks.loading import source
+from kernelbench_tasks.shrinking.shape_trace import Shape, ShapeTrace
+from kernelbench_tasks.shrinking.size_constants import Axis, Prober, Sizes
+from ucutlass.language.layouts import RESHAPES
+from ucutlass.planner.sizes import matching_axes, new_size
+
+# Sizes keep their remainder by this, and one that is not larger stays as it is.
+STEP = 8
+_TENSOR, _SIDE = 1 << 16, 136
+_PROPORTIONAL = (
+    "cat",
+    "slice",
+    "narrow",
+    "split",
+    "split_with_sizes",
+    "chunk",
+    "repeat",
+    "repeat_interleave",
+)
+
+
+def _named(tree: ast.Module) -> Iterator[int]:
+    """The indices of the constants that the module itself assigns to a name."""
+    index = 0
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant):
+            yield from [index] * (type(statement.value.value) is int)
+        index += len(source.resize(ast.Module([statement], []), {}))
+
+
+def _products(trace: ShapeTrace) -> set[tuple[int, Shape]]:
+    """Each size that a reshape splits or makes, with its factors."""
+    found = set()
+    for step in (step for step in trace.steps if step.op in RESHAPES):
+        shapes = step.operands[0], step.results[0]
+        for run in matching_axes(*(tuple(new_size((n, n)) for n in shape) for shape in shapes)):
+            whole, factors = sorted(
+                ([s[a] for a in axes] for s, axes in zip(shapes, run, strict=True)), key=len
+            )
+            if len(whole) == 1 < len(factors):
+                found.add((whole[0], tuple(factors)))
+    return found
+
+
+def _parts(trace: ShapeTrace) -> list[set[int]]:
+    """The lengths of an axis and of the parts that it is cut into, where all could shrink alike."""
+    found = []
+    for step in (step for step in trace.steps if step.op in _PROPORTIONAL):
+        shapes = (shape for shape in (*step.operands, *step.results) if len(shape) == len(step.results[0]))
+        found += [set(sizes) for sizes in zip(*shapes, strict=True) if math.gcd(*sizes) > STEP]
+    return found
+
+
+def _family(seed: int, trace: ShapeTrace) -> dict[int, int]:
+    """The sizes that follow the seed, each with the power of the seed's factor that it shrinks by."""
+    powers, products, parts = {seed: 1}, sorted(_products(trace)), _parts(trace)
+    for _ in range(4):
+        for sizes in parts:
+            if power := max(powers.get(size, 0) for size in sizes):
+                powers = dict.fromkeys(sizes, power) | powers
+        for whole, factors in products:
+            if whole != seed and (power := sum(powers.get(factor, 0) for factor in factors)):
+                powers[whole] = max(power, powers.get(whole, 0))
+    return powers
+
+
+class AxesSearch:
+    """Tries each axis alone, and then each size together with those that follow it."""
+
+    def __init__(
+        self, prober: Prober, wanted: Mapping[Axis, int], is_valid: Callable[[ShapeTrace, Sizes], bool]
+    ) -> None:
+        self.prober, self.is_valid = prober, is_valid
+        self.sizes: Sizes = {}
+        self.small = prober.full
+        self.requests: dict[int, int] = {}
+        for (name, axis), size in wanted.items():
+            if -len(shape := prober.shapes.get(name, ())) <= axis < len(shape):
+                self.requests[shape[axis]] = max(size, self.requests.get(shape[axis], 0))
+        values, lengths = prober.integers, {size for shape in prober.full.shapes for size in shape}
+        for index in _named(prober.problem.tree()):
+            if values[index] in lengths:
+                self._shrink([index], {values[index]: 1}, tries=1)
+        for seed in sorted((size for size in lengths if size > STEP), reverse=True):
+            is_product = any(whole == seed for whole, _ in _products(self.small))
+            if not any(seed in shape for shape in self.small.shapes) or prober.may_be_group(seed):
+                continue
+            families = [_family(seed, self.small)]
+            families += [{seed: 1}] * (len(families[0]) > 1 and not is_product)
+            for family in families:
+                indices = [i for i, value in enumerate(values) if value in family and i not in self.sizes]
+                if indices and self._shrink(indices, family, tries=1 if is_product else 2):
+                    break
+
+    def _target(self, size: int) -> int:
+        """What is requested, or else a side of the smallest cube that the size is an axis of."""
+        sides = [_SIDE]
+        for shape in (shape for shape in self.prober.full.shapes if size in shape):
+            large = [each for each in shape if each > STEP]
+            sides.append(round((_TENSOR * math.prod(large) / math.prod(shape)) ** (1 / max(len(large), 1))))
+        return self.requests.get(size, min(sides))
+
+    def _units(self, family: Mapping[int, int], unit: int) -> Iterator[int]:
+        """New values for the family's common divisor: a ragged one, and one that keeps more of its factors."""
+        needs = {size: unit * (self._target(size) / size) ** (1 / power) for size, power in family.items()}
+        least = math.ceil(max((needs[n] for n in family if n in self.requests), default=min(needs.values())))
+        taken = {size for shape in self.small.shapes for size in shape if size > STEP}
+        for step in dict.fromkeys((STEP, max(STEP, math.gcd(unit, 128, unit // 2 & -(unit // 2))))):
+            options = [n for n in range(max(least, 2), min(unit, least + 8 * step)) if (unit - n) % step == 0]
+            distinct = (n for n in options if n not in taken and (n % 32 or step > STEP or n == least))
+            yield from [next(distinct, options[0])] if options else []
+
+    def _shrink(self, indices: Sequence[int], family: Mapping[int, int], tries: int) -> bool:
+        values, unit = self.prober.integers, math.gcd(*family)
+        for new in [*self._units(family, unit)][:tries]:
+            change = {
+                index: values[index] * Fraction(new, unit) ** family[values[index]] for index in indices
+            }
+            sizes = self.sizes | {index: int(size) for index, size in change.items()}
+            small = self.prober.trace_at(sizes)
+            if small and small.shapes != self.small.shapes and self.is_valid(small, sizes):
+                self.sizes, self.small = sizes, small
+                return True
+        return False

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from agent.checks.admission import bind_signature, params_of
 from agent.checks.chosen_types import chosen_types
-from agent.checks.uniform import shape_at
+from agent.checks.uniform import all_sizes, shape_at
 from agent.workload import Workload
 from kernelbench_tasks.evaluation.compare import excused, relative_error, tolerance_used
 from kernelbench_tasks.evaluation.references import MOST_ROUNDING
@@ -22,6 +22,7 @@ from ucutlass.language import ir
 from ucutlass.language.kinds.gemm import GemmStage
 from ucutlass.language.kinds.gemm_epilogue import POOLED
 from ucutlass.language.ops import STORES
+from ucutlass.language.printer import format_program
 from ucutlass.language.stages import Typed, volume
 from ucutlass.language.terms import reachable
 from ucutlass.language.types import infer_types
@@ -98,6 +99,29 @@ def _sample_sizes(lowered: Lowered, small: Mapping[str, int]) -> dict[str, int]:
         if largest is None or sizes[largest] <= 4:
             break
         sizes[largest] //= 2
+    return sizes
+
+
+def _thinned(lowered: Lowered, sizes: dict[str, int]) -> dict[str, int]:
+    """Gives a costly sample fewer rows and columns, as far as its views allow and no sum gets shorter."""
+
+    def cost(found: Mapping[str, int]) -> int:
+        work = sum(math.prod(stage.as_gemm(found)) for stage in lowered.typed.multiplying)
+        return work + MOST_ROWS * sum(volume(tensor.type.shape, found) for tensor in lowered.program.tensors)
+
+    full, reduced = dict(lowered.program.dims), _reduced_dims(lowered)
+    if not (found := all_sizes(lowered, sizes)) or not found.keys() >= full.keys() or cost(found) <= 8 * WORK:
+        return sizes
+    stuck = reduced & sizes.keys()
+    while cost(found) > WORK and (free := [dim for dim in sizes if dim not in stuck and sizes[dim] >= 8]):
+        largest = max(free, key=lambda dim: (sizes[dim], dim))
+        alike = [dim for dim in free if (full[dim], sizes[dim]) == (full[largest], sizes[largest])]
+        fewer = sizes | dict.fromkeys(alike, sizes[largest] // 2)
+        other = all_sizes(lowered, fewer)
+        if other and all(other[dim] == found[dim] for dim in found.keys() & reduced):
+            sizes, found = fewer, other
+        else:
+            stuck.update(alike)
     return sizes
 
 
@@ -219,6 +243,12 @@ def _judge(lowered: Lowered, workload: Workload, sizes: Mapping[str, int], signe
 
 def judge_accuracy(lowered: Lowered, workload: Workload, signed: bool = False) -> Accuracy:
     """Predicts the rounding error on values drawn like the problem's own, or on `signed` ones."""
+    if (key := (format_program(lowered.program), signed)) not in workload.judged:
+        workload.judged[key] = _accuracy(lowered, workload, signed)
+    return workload.judged[key]
+
+
+def _accuracy(lowered: Lowered, workload: Workload, signed: bool) -> Accuracy:
     if not (lowered.typed.multiplying or chosen_types(lowered.typed, workload)):
         return Accuracy(0.0, 0.0, False, ())
     if workload.subproblems:
@@ -233,7 +263,8 @@ def judge_accuracy(lowered: Lowered, workload: Workload, signed: bool = False) -
     elements = sum(volume(tensor.type.shape, sizes) for tensor in lowered.program.tensors)
     if elements <= MAX_ELEMENTS and _is_affordable(lowered, sizes):
         try:
-            return _judge(sampled, workload, sizes, signed)
+            is_plain = sampled.program == lowered.program and _has_implicit_sizes(lowered)
+            return _judge(sampled, workload, _thinned(lowered, sizes) if is_plain else sizes, signed)
         except (RuntimeError, IndexError, ValueError):
             if not _has_implicit_sizes(lowered):
                 raise

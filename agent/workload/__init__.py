@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -35,6 +36,8 @@ class Workload:
         self.problem = problem
         self.settings = settings or Settings()
         self.hardware = hardware or find_hardware(self.settings.gpu)
+        # The accuracy of each program so far: choosing a precision and checking it both ask for that.
+        self.judged: dict[tuple[str, bool], Any] = {}
 
     @cached_property
     def graph(self) -> ExportedProgram:
@@ -112,7 +115,7 @@ class Workload:
     def shrunken_to(self, small: Problem) -> "Workload":
         """The same workload and plan, checked on another shrunken problem."""
         other = copy.copy(self)
-        other.plan, other.small = self.plan, small
+        other.plan, other.small, other.judged = self.plan, small, {}
         return other
 
     @cached_property

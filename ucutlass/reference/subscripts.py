@@ -37,7 +37,7 @@ def _located(term: Term, table: Tensor, given: Sequence[Tensor]) -> tuple[list[T
 def gather(term: Term, table: Tensor, given: Sequence[Tensor]) -> Tensor:
     """`given` are the values of the term's indices."""
     indices, inside = _located(term, table, given)
-    picked = table[tuple(indices)]
+    picked = table[tuple(indices)] if table.numel() else table.new_zeros(inside.shape)
     return picked.to(torch.float64 if picked.is_floating_point() else torch.int64).masked_fill(~inside, 0)
 
 

@@ -11,6 +11,7 @@ from ucutlass.planner.code_values import bounds, in_nibbles, is_within
 from ucutlass.planner.dequantization import WHOLE, Form, Table, combined, form_of, replaced
 from ucutlass.planner.editing import become, beside
 from ucutlass.planner.groups import Group, Grouping, within_limits
+from ucutlass.planner.lookups import repeated
 from ucutlass.planner.matmuls import matmul, with_rewrite
 from ucutlass.planner.sizes import ONE, Shape, Size, new_size, padded
 from ucutlass.planner.values import Coding, Unsupported, Value
@@ -40,6 +41,7 @@ def _for_each_row(table: Table, shape: Shape, axis: int, groups: Size) -> Value:
             long = new_size((run * entries[0], run * entries[1]))
             repeats = view(value, "repeat_interleave.self_int", replaced(value.shape, at, long), run, at)
             repeats.dense, long_enough = True, replaced(value.shape, at, shape[at])
+            repeats = repeats if value.constant else repeated(value, at, run, long)
             is_cut = long.pair != shape[at].pair
             value = view(repeats, "slice.Tensor", long_enough, at, 0, shape[at]) if is_cut else repeats
     return expand(value, wanted)

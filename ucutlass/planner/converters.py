@@ -188,6 +188,12 @@ def _hardshrink(a: Arguments) -> Value:
     return call("where", call("le", cast(call("abs", x), x.dtype), a["lambd"]), 0.0, x)
 
 
+def _move_axes(a: Arguments) -> Value:
+    # Axis number n has the length n, so the moved shape is the order.
+    probe = torch.empty([*range(a["self"].rank)], device="meta")
+    return permute(a["self"], probe.movedim(a["source"], a["destination"]).shape)
+
+
 def _whole(op: str) -> Converter:
     """An integer must not pass through fp32."""
     return lambda a: call(op, a["self"]) if a["self"].is_float and not a.get("decimals") else None
@@ -250,6 +256,7 @@ _VIEWS: dict[str, Converter] = {
     **dict.fromkeys(("t", "mT"), lambda a: transpose(a["self"])),
     **dict.fromkeys(("transpose", "swapaxes", "swapdims"), lambda a: transpose(*list(a.values())[:3])),
     "numpy_T": lambda a: permute(a["self"], range(a["self"].rank)[::-1]),
+    **dict.fromkeys(("movedim", "moveaxis"), _move_axes),
     "permute": lambda a: permute(a["self"], a["dims"]),
     "broadcast_tensors": lambda a: [
         expand(x, joined(*(y.shape for y in a["tensors"]))) for x in a["tensors"]

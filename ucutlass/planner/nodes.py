@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from ucutlass.errors import UcutlassError
 from ucutlass.language import ir
-from ucutlass.language.layouts import VIEWS
+from ucutlass.language.layouts import VIEWS, reshaped
 from ucutlass.language.ops import ROUNDINGS
 from ucutlass.planner.aten import all_arguments, op_name, out_of_place, written_arguments
 
@@ -59,10 +59,34 @@ def drops(node: Node) -> bool:
     return any(map(given.get, names)) and given.get("train") is not False
 
 
+def copies(node: Node) -> bool:
+    """Whether an op that may return its argument, or a view of it, has made a copy in the trace."""
+    name = function_of(node)
+    if name not in ("to", "type_as", "contiguous", "reshape", "flatten"):
+        return False
+    (before,), (after,) = results_of(node.all_input_nodes[0]), results_of(node)
+    if name in ("reshape", "flatten"):
+        return bool(before.numel()) and reshaped(before.shape, before.stride(), after.shape) is None
+    is_rearranged = name == "contiguous" and after.is_contiguous() and not before.is_contiguous()
+    return is_rearranged or before.dtype != after.dtype
+
+
+def is_identity(node: Node) -> bool:
+    """Whether it is a conversion that has nothing to do, and so returns its argument."""
+    if function_of(node) not in ("to", "type_as") or arguments_of(node).get("copy"):
+        return False
+    before, after = (
+        (t.dtype, t.device, t.stride()) for n in (node.all_input_nodes[0], node) for t in results_of(n)
+    )
+    return before == after
+
+
 def _aliases(node: Node) -> bool:
     """Whether the result may share memory with an argument."""
     if not function_of(node):
         return node.op != "output"
+    if copies(node):
+        return False
     returns_alias = any(result.alias_info for result in schema_of(node).returns)
     return returns_alias or "dropout" in function_of(node) or function_of(node) == "type_as"
 
@@ -91,6 +115,9 @@ def _variant_if_last_use(node: Node) -> Any:
         return None
     if any(user is not node and (_aliases(user) or user > node) for user in target.users):
         return None
+    # A half type is summed in an fp32 copy.
+    if name in ("index_add_", "scatter_add_") and dtype_of(node) in ROUNDINGS:
+        return out_of_place(node.target)
     if any(dtype_of(operand) not in (dtype_of(node), "bool") for operand in node.all_input_nodes):
         return None
     return out_of_place(node.target)

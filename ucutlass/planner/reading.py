@@ -57,6 +57,8 @@ class GraphReader:
                 self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
             elif self.is_new_table(node):
                 self.values[node] = self.values[node.all_input_nodes[0]]
+            elif node in subgraph.written and nodes.is_identity(node):
+                self.values[node] = self.values[node.all_input_nodes[0]]
             elif not self.is_counter(node):
                 self.values[node] = (
                     self.store(node) or self.fill(node) or self.convert(node) or self.fallback(node)
@@ -214,7 +216,9 @@ class GraphReader:
     def finished(self, node: Node, index: int, value: Value) -> Value:
         require([size.pair for size in value.shape] == [size.pair for size in self.shape(node, index)])
         # What is written to later needs memory of its own.
-        value = (own_copy if node in self.subgraph.written else cast)(value, self.dtype(node, index))
+        written = self.subgraph.written
+        is_own = node in written or (nodes.copies(node) and node.all_input_nodes[0] in written)
+        value = (own_copy if is_own else cast)(value, self.dtype(node, index))
         return stored(value) if nodes.is_round_trip(node) else value
 
     def literal(self, node: Node) -> tuple[Any, Any] | None:

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from kernelbench_tasks.experts.loop import grouping
 from kernelbench_tasks.problem import Problem, user_code
 from ucutlass.errors import InputError
 
@@ -100,6 +101,9 @@ _RECURRENCES = {
 _BATCH_NORM = torch.ops.aten.batch_norm.default
 _STAND_INS = {op: _stand_in(op, _recurrence_results) for op in _RECURRENCES.values()}
 _STAND_INS[_BATCH_NORM] = _stand_in(_BATCH_NORM, lambda input, *_: torch.empty_like(input))
+# A loop over experts becomes this op, which the meta device has only for aligned matrices in bf16.
+_GROUPED = torch.ops.aten._grouped_mm.default
+_STAND_INS[_GROUPED] = _stand_in(_GROUPED, lambda a, b, *_: a.new_empty(len(a), b.shape[-1]))
 
 
 def _plain_batch_norm(*args: Any, **kwargs: Any) -> list[Any] | None:
@@ -116,8 +120,8 @@ def _plain_batch_norm(*args: Any, **kwargs: Any) -> list[Any] | None:
     return [x, *vectors, training, momentum, eps, torch.backends.cudnn.enabled]
 
 
-class as_traced(TorchFunctionMode):
-    """The mode in which `forward` runs on the meta device.
+class _Substitutes(TorchFunctionMode):
+    """Replaces the calls that the meta device serves badly.
 
     It keeps the numbers of `torch.tensor(0.5)` and `x[:, [2, 1, 0]]`, which a meta constant would lose. It
     also uses the stand-in ops, since export takes a minute to find the shapes of one LSTM.
@@ -128,6 +132,8 @@ class as_traced(TorchFunctionMode):
         # A packed sequence takes another overload, with its weights in fourth place.
         if func in _RECURRENCES and len(args) == 9 and type(args[3]) is bool:
             return _STAND_INS[_RECURRENCES[func]](*args)
+        if func is _GROUPED and len(args) == 3 and not kwargs and (args[0].dim(), args[1].dim()) == (2, 3):
+            return _STAND_INS[_GROUPED](*args)
         if func is F.batch_norm and (arguments := _plain_batch_norm(*args, **kwargs)):
             return _STAND_INS[_BATCH_NORM](*arguments)
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
@@ -142,6 +148,13 @@ class as_traced(TorchFunctionMode):
             if tree_leaves(args[-1]) and _are_numbers(args[-1]):
                 return _literal(args[-1], **like | {k: v for k, v in kwargs.items() if v is not None})
         return func(*args, **kwargs)
+
+
+@contextmanager
+def as_traced() -> Iterator[None]:
+    """The mode in which `forward` runs on the meta device."""
+    with _Substitutes(), grouping():
+        yield
 
 
 def _replace_stand_ins(program: ExportedProgram) -> None:

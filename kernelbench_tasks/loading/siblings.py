@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from kernelbench_tasks.experts import loop
+from kernelbench_tasks.experts.source import HOOKS, route_loops
 from kernelbench_tasks.loading import source
 
 
@@ -80,6 +82,8 @@ class Modules:
         self.loaded[name] = sys.modules[module.__name__] = module
         if self.device is not None:
             source.retarget(tree, self.device)
+        if self.device == "meta" and route_loops(tree):
+            vars(module)[HOOKS] = loop
         try:
             exec(compile(tree, str(path), "exec", dont_inherit=True), vars(module))
         except BaseException:

@@ -57,7 +57,7 @@ def _parts(trace: ShapeTrace) -> list[set[int]]:
     found = []
     for step in (step for step in trace.steps if step.op in _PROPORTIONAL):
         shapes = (shape for shape in (*step.operands, *step.results) if len(shape) == len(step.results[0]))
-        found += [set(sizes) for sizes in zip(*shapes, strict=True) if math.gcd(*sizes) > STEP]
+        found += [set(sizes) - {0} for sizes in zip(*shapes, strict=True) if math.gcd(*sizes) > STEP]
     return found
 
 
@@ -89,7 +89,7 @@ class AxesSearch:
                 self.requests[shape[axis]] = max(size, self.requests.get(shape[axis], 0))
         values, lengths = prober.integers, {size for shape in prober.full.shapes for size in shape}
         for index in _named(prober.problem.tree()):
-            if values[index] in lengths:
+            if values[index] > STEP and values[index] in lengths:
                 self._shrink([index], {values[index]: 1}, tries=1)
         for seed in sorted((size for size in lengths if size > STEP), reverse=True):
             is_product = any(whole == seed for whole, _ in _products(self.small))
@@ -105,7 +105,7 @@ class AxesSearch:
     def _target(self, size: int) -> int:
         """What is requested, or else a side of the smallest cube that the size is an axis of."""
         sides = [_SIDE]
-        for shape in (shape for shape in self.prober.full.shapes if size in shape):
+        for shape in (shape for shape in self.prober.full.shapes if size in shape and 0 not in shape):
             large = [each for each in shape if each > STEP]
             sides.append(round((_TENSOR * math.prod(large) / math.prod(shape)) ** (1 / max(len(large), 1))))
         return self.requests.get(size, min(sides))

@@ -1,0 +1,1 @@
+"""Traces a loop over the experts of a mixture as one pass over all rows, sorted by their expert."""

@@ -1,0 +1,110 @@
+"""Finds the loops that select each expert's rows, and routes them through `loop`.
+
+The body will run once for all experts. So it may not carry a name from one turn to the next, and may branch
+only to skip the rest of a turn.
+"""
+
+import ast
+from collections.abc import Iterator, Sequence
+
+# The name by which the edited code knows the module `loop`.
+HOOKS = "__expert_loop__"
+
+
+def _called(node: ast.AST) -> str:
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", None) or getattr(function, "id", "")
+
+
+def _hook(name: str, argument: ast.expr) -> ast.expr:
+    function = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
+    return ast.fix_missing_locations(ast.copy_location(ast.Call(function, [argument], []), argument))
+
+
+def _is_skip(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and [type(each) for each in statement.body] == [ast.Continue]
+
+
+def _flattened(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements in order, with those of a last `if`."""
+    yield from body
+    if isinstance(last := body[-1], ast.If) and not _is_skip(last):
+        yield from _flattened(last.body)
+
+
+def _is_straight(body: Sequence[ast.stmt]) -> bool:
+    for statement in body:
+        if isinstance(statement, ast.If):
+            is_last = statement is body[-1] and _is_straight(statement.body)
+            if statement.orelse or not (_is_skip(statement) or is_last):
+                return False
+        elif not (
+            isinstance(statement, ast.Assign)
+            or _called(getattr(statement, "value", statement)) == "index_add_"
+        ):
+            return False
+    return True
+
+
+def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+
+
+def _turns_are_independent(loop: ast.For) -> bool:
+    own, bound = _names(loop, ast.Store), _names(loop.target, ast.Store)
+    for statement in _flattened(loop.body):
+        part = statement.test if isinstance(statement, ast.If) else statement
+        for node in ast.walk(part):
+            is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
+            if is_stored and isinstance(node, ast.Attribute):
+                return False
+            if is_stored and isinstance(node, ast.Subscript) and not _names(node.slice, ast.Load) & bound:
+                return False
+        if _names(part, ast.Load) & own - bound:
+            return False
+        bound |= _names(part, ast.Store)
+    return True
+
+
+def _selects(loop: ast.For) -> bool:
+    """Whether the body asks where a mask holds, or whether it holds anywhere. Neither can be traced."""
+    calls = [node for statement in loop.body for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    tests = (
+        node for each in _flattened(loop.body) if isinstance(each, ast.If) for node in ast.walk(each.test)
+    )
+    return any(_called(node) == "any" for node in tests) or any(
+        _called(call) == "nonzero" or (_called(call), len(call.args), call.keywords) == ("where", 1, [])
+        for call in calls
+    )
+
+
+def _route(loop: ast.For) -> None:
+    loop.iter = _hook("turns", loop.iter)
+    for guard in (each for each in _flattened(loop.body) if isinstance(each, ast.If)):
+        test, skips = guard.test, _is_skip(guard)
+        for call in (
+            node for node in ast.walk(test) if isinstance(node, ast.Call) and _called(node) == "len"
+        ):
+            call.func = _hook("length", call.func)
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            test.operand = _hook("enters" if skips else "skips", test.operand)
+        else:
+            guard.test = _hook("skips" if skips else "enters", test)
+
+
+def route_loops(tree: ast.Module) -> bool:
+    """Edits the tree, and says whether it has such a loop."""
+    found = False
+    for function in [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]:
+        loops = [
+            loop
+            for loop in function.body
+            if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name) and not loop.orelse
+            if _selects(loop) and _is_straight(loop.body) and _turns_are_independent(loop)
+        ]
+        for loop in loops:
+            _route(loop)
+        for call in [node for node in ast.walk(function) if loops and isinstance(node, ast.Call)]:
+            call.func = _hook("one_hot", call.func) if _called(call) == "one_hot" else call.func
+        found |= bool(loops)
+    return found

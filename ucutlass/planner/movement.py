@@ -71,8 +71,9 @@ def concatenated(given: Sequence[Value], axis: int, dtype: str) -> Value:
 
 
 def _cat(a: Given) -> Value:
-    """An empty part adds nothing, whatever its rank. A KV cache starts as one."""
-    parts = [part for part in a["tensors"] if volume(part.shape)[0]]
+    """An empty part adds nothing. One of the right rank is still read: a later call may give it elements."""
+    may_grow = {part for part in a["tensors"] if part.rank == len(a["shape"]) and not part.literal}
+    parts = [part for part in a["tensors"] if volume(part.shape)[0] or part in may_grow]
     if len(parts) == 1:
         return cast(parts[0], a.dtype, copy=True)
     return rewrites.shifted_scan(parts, a["dim"]) or concatenated(

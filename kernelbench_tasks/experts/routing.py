@@ -63,8 +63,8 @@ def lazy_one_hot(ids: Tensor, classes: int) -> OneHot:
 class Sorted:
     """The elements of `ids` in the order of their experts. Each is one row.
 
-    `expert` and `places` give each row's expert and its place along each axis of `ids`. A row is not `valid` if
-    it names no expert of the loop. It is then computed with another expert, and must not be stored.
+    `expert` and `places` give each row's expert and its place along each axis of `ids`. A row that names no
+    expert of the loop is not `valid`. It is computed with the first expert, and must not be stored.
     """
 
     def __init__(self, ids: Tensor, experts: int, classes: int | None) -> None:

@@ -20,7 +20,7 @@ class NotGrouped(Exception):
 
 
 def name_of(function: Any) -> str:
-    """ "mul" for `torch.mul`, `Tensor.mul` and `Tensor.__mul__`."""
+    """Gives `torch.mul`, `Tensor.mul` and `Tensor.__mul__` one name."""
     name: str = getattr(function, "__name__", "")
     return name[2:-2] if name.startswith("__") else name
 

@@ -16,7 +16,8 @@ from ucutlass.planner.sizes import matching_axes, new_size
 
 # Sizes keep their remainder by this, and one that is not larger stays as it is.
 STEP = 8
-_TENSOR, _SIDE = 1 << 16, 136
+# The elements that a tensor aims for, the longest side, and the most that a model may need to divide a size.
+_TENSOR, _SIDE, _ALIGNED = 1 << 16, 136, 128
 _PROPORTIONAL = (
     "cat",
     "slice",
@@ -111,11 +112,11 @@ class AxesSearch:
         return self.requests.get(size, min(sides))
 
     def _units(self, family: Mapping[int, int], unit: int) -> Iterator[int]:
-        """New values for the family's common divisor: a ragged one, and one that keeps more of its factors."""
+        """New values for the family's common divisor: a ragged one, and one that keeps more factors."""
         needs = {size: unit * (self._target(size) / size) ** (1 / power) for size, power in family.items()}
         least = math.ceil(max((needs[n] for n in family if n in self.requests), default=min(needs.values())))
         taken = {size for shape in self.small.shapes for size in shape if size > STEP}
-        for step in dict.fromkeys((STEP, max(STEP, math.gcd(unit, 128, unit // 2 & -(unit // 2))))):
+        for step in dict.fromkeys((STEP, max(STEP, math.gcd(unit, unit // 2, _ALIGNED)))):
             options = [n for n in range(max(least, 2), min(unit, least + 8 * step)) if (unit - n) % step == 0]
             distinct = (n for n in options if n not in taken and (n % 32 or step > STEP or n == least))
             yield from [next(distinct, options[0])] if options else []

@@ -11,6 +11,7 @@ from agent.sweep.selection import find_problems
 from agent.workload import Workload
 from kernelbench_tasks.problem import load_problem
 from ucutlass.errors import InputError
+from ucutlass.reference.interpreter import interpret
 
 REFERENCE = """import torch
 import torch.nn.functional as F
@@ -106,6 +107,43 @@ def test_each_workload_has_its_sizes_scalars_and_tolerance(write, newline):
 def test_a_bad_definition_is_refused_with_its_cause(write, changes, workload, message):
     with pytest.raises(InputError, match=message):
         load_problem(write(**changes), workload=workload)
+
+
+HEADS = """import torch
+
+
+def run(x, cache):
+    heads, width = 24, 96
+    assert x.shape[1] == 2304
+    a, b = x.view(-1, heads, width).chunk(2, -1)
+    return torch.cat([cache, torch.cat([b, -a], -1).flatten(1) * width**-0.5])
+"""
+
+
+def with_heads(write, past):
+    sizes = {"rows": {"type": "var"}, "past": {"type": "var"}, "hidden": {"type": "const", "value": 2304}}
+    shapes = {"x": ["rows", "hidden"], "cache": ["past", "hidden"]}
+    return write(
+        cases=[{"axes": {"rows": 2304, "past": past}, "inputs": {}}],
+        axes=sizes,
+        inputs={name: {"shape": shape, "dtype": "float32"} for name, shape in shapes.items()},
+        reference=HEADS,
+        custom_inputs_entrypoint=None,
+    )
+
+
+def test_an_axis_shrinks_with_the_literals_that_it_is_a_product_of(write):
+    x, cache = Workload(load_problem(with_heads(write, 500))).small.inputs("meta")
+    assert x.shape[1] == cache.shape[1] < 2304 // 2 and x.shape[1] % 24 == 0
+    assert len({len(x), len(cache), x.shape[1]}) == 3 and max(len(x), len(cache)) < 200
+
+
+def test_a_plan_for_an_empty_cache_still_reads_a_full_one(write):
+    problem = load_problem(with_heads(write, 0))
+    x, cache = torch.randn(3, 2304), torch.randn(2, 2304)
+    for given in (cache, cache[:0]):
+        result = interpret(Workload(problem).draft, x, given)
+        torch.testing.assert_close(result.float(), problem.model()(x, given))
 
 
 def test_a_sweep_finds_each_definition_once(write):

@@ -55,9 +55,7 @@ class GraphReader:
                 self.values[node] = given[node] = self.input(node)
             elif node.target is operator.getitem:
                 self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
-            elif self.is_new_table(node):
-                self.values[node] = self.values[node.all_input_nodes[0]]
-            elif node in subgraph.written and nodes.is_identity(node):
+            elif self.is_new_table(node) or (node in subgraph.written and nodes.is_identity(node)):
                 self.values[node] = self.values[node.all_input_nodes[0]]
             elif not self.is_counter(node):
                 self.values[node] = (

@@ -145,6 +145,22 @@ CASES = {
         {**CACHES, "c": "MK", "s": "MK"},
         2,
     ),
+    "cast after a store": (
+        "h = x.clone(); h[0] = y[1]; h.half(), h.to(h.dtype), h.t().reshape(-1), h.t().contiguous()",
+        {"x": "MK", "y": "MK"},
+        5,
+    ),
+    "copies before a store": (
+        "h = x.exp(); a, b = h.t().reshape(-1), h.t().contiguous(); h[0] = y[1]; a, b, h",
+        {"x": "MK", "y": "MK"},
+        4,
+    ),
+    "sums in place": (
+        "h = x.clone(); h.index_add_(0, i, y); h.scatter_add_(0, i[:, None], y); h",
+        {"x": "MK", "y": "NK", "i": "int64 N"},
+        3,
+    ),
+    "movedim": ("x.movedim(-1, 0).exp() + x.moveaxis((0, 1), (1, 2))", {"x": "BMK"}, 1),
     "index_put": ("x.index_put((i, i), y, accumulate=True)", {"x": "MK", "y": "N", "i": "int64 N"}, 2),
 }
 
@@ -158,7 +174,9 @@ def test_stages_move_the_data(name):
     assert lowered.launches == launches, format_program(program)
 
 
-@pytest.mark.parametrize("name", ["half rotary", "rotary of pairs", "index_add", "cache", "bilinear"])
+@pytest.mark.parametrize(
+    "name", ["half rotary", "rotary of pairs", "index_add", "sums in place", "cache", "bilinear"]
+)
 def test_half_types_are_kept(name):
     source, inputs, _ = CASES[name]
     assert lower(agreed_plan(source, torch.bfloat16, **inputs).program).typed.torch_ops == ()

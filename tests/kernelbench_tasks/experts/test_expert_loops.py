@@ -1,0 +1,107 @@
+"""A loop that selects each expert's rows is planned as grouped products, or else is refused."""
+
+import textwrap
+
+import pytest
+
+from agent import ladder
+from agent.planning import plan
+from agent.workload import Workload
+from kernelbench_tasks.problem import load_problem
+from kernelbench_tasks.trace import trace
+from ucutlass.errors import InputError
+from ucutlass.language.printer import format_program
+
+BY_ONE_HOT = """
+    mask = F.one_hot(ids, len(w)).permute(2, 1, 0)
+    for e in range(len(w)):
+        slot, token = torch.where(mask[e])
+        if token.numel() == 0:
+            continue
+        a, b = F.linear(x[token], w[e]).chunk(2, -1)
+        y.index_add_(0, token, (F.silu(a) * b) * share[token, slot, None])
+"""
+LOOPS = {
+    "one-hot": BY_ONE_HOT,
+    "experts that were hit, but for the last": """
+        mask = F.one_hot(ids, num_classes=len(w)).permute(2, 0, 1)
+        for hit in (mask.sum((1, 2)) > 0).nonzero():
+            e = hit[0].item()
+            if e == len(w) - 1:
+                continue
+            token, slot = mask[e].nonzero(as_tuple=True)
+            h = x[token] @ w[e].T + w[e, :, 0]
+            y.index_add_(0, token, h[:, ::2] * share[token, slot].unsqueeze(1))
+    """,
+    "ids that name no expert": """
+        ids = 2 * ids - 1
+        for e in range(len(w)):
+            token, _ = torch.where(ids == e)
+            if len(token) > 0:
+                y.index_add_(0, token, x[token].mm(w[e].t())[..., 1::2].exp2().clamp(max=9))
+    """,
+    "assignment": """
+        first = ids[:, 0] + 1
+        y += 1
+        for e in range(len(w)):
+            own = first == e
+            if not own.any():
+                continue
+            y[own] = F.linear(x[own], w[e])[:, ::2]
+    """,
+}
+
+
+@pytest.fixture
+def write(write_problem):
+    def write(loop, dtype="float32", sizes=(40, 32, 24)):
+        floats = ("torch.randn(M, K)", "torch.randn(5, 2 * N, K) / K", "torch.rand(M, 2)")
+        return load_problem(
+            write_problem(
+                f"y = x.new_zeros(len(x), w.shape[1] // 2)\n{textwrap.dedent(loop)}\nreturn y",
+                inputs=", ".join([*(f"({x}).to(torch.{dtype})" for x in floats), "torch.randint(5, (M, 2))"]),
+                arguments="x, w, share, ids",
+                sizes=sizes,
+            )
+        )
+
+    return write
+
+
+def checked(problem, until):
+    workload = Workload(problem)
+    lowered = plan(workload)
+    verdict = ladder.check(format_program(lowered.program), workload, until)
+    assert verdict.ok, verdict.failure
+    assert lowered.typed.torch_ops == ()
+    assert [bool(stage.node.groups) for stage in lowered.typed.multiplying] == [True]
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_grouped_program_equals_the_loop(write, name):
+    checked(write(LOOPS[name]), "equivalent")
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", ["one-hot", "assignment"])
+def test_its_kernels_equal_the_loop(write, name):
+    checked(write(LOOPS[name], "bfloat16"), "emulate")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("x[token]", "x[token].softmax(0)", "softmax in this way"),
+        ("x[token]", "x[token].cumsum(0)", "cumsum in this way"),
+        ("x[token]", "x[token] / token.numel()", "this operand"),
+        ("x[token]", "x[token] + y.sum()", "both reads and writes"),
+        ("x[token]", "x.mul_(2)[token]", "cannot use mul_"),
+        ("== 0", "> 0", "a branch that does more"),
+        ("token.numel() == 0", "e == 2", "a skip of a certain expert"),
+        ("a, b =", "x = x * 2; a, b =", "data-dependent"),
+        ("slot, None])", "slot, None])\n    y = y + a.sum(1, True)", "after it has ended"),
+    ],
+)
+def test_a_loop_whose_turns_or_rows_interact_is_refused(write, old, new, message):
+    with pytest.raises(InputError, match=rf"problem.py:\d+: .*{message}"):
+        trace(write(BY_ONE_HOT.replace(old, new)))

@@ -61,7 +61,11 @@ def plan(workload: Workload, tf32: bool = True) -> Lowered:
     if tf32 and accuracy.tolerance_used * accuracy.growth <= 0.8 and not accuracy.vacuous:
         return fast
     # The error of bf16x3 is about 30 times smaller, so it is checked only if tf32 missed by a wide margin.
-    if accuracy.tolerance_used < 20 or judge_accuracy(exact, workload).tolerance_used <= 1:
+    # That does not hold where a result is quantised, which magnifies small errors the most.
+    is_quantised = any(term.op == "to_e4m3" for stage in exact.typed.stages.values() for term in stage.terms)
+    if (accuracy.tolerance_used < 20 and not is_quantised) or judge_accuracy(
+        exact, workload
+    ).tolerance_used <= 1:
         return exact
     with contextlib.suppress(ProgramError):
         return lower(_in_precision(draft, "fp32"))

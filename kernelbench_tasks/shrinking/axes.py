@@ -62,9 +62,9 @@ def _parts(trace: ShapeTrace) -> list[set[int]]:
     return found
 
 
-def _family(seed: int, trace: ShapeTrace) -> dict[int, int]:
+def _family(seed: int, trace: ShapeTrace, parts: Sequence[set[int]]) -> dict[int, int]:
     """The sizes that follow the seed, each with the power of the seed's factor that it shrinks by."""
-    powers, products, parts = {seed: 1}, sorted(_products(trace)), _parts(trace)
+    powers, products = {seed: 1}, sorted(_products(trace))
     for _ in range(4):
         for sizes in parts:
             if power := max(powers.get(size, 0) for size in sizes):
@@ -88,48 +88,67 @@ class AxesSearch:
         for (name, axis), size in wanted.items():
             if -len(shape := prober.shapes.get(name, ())) <= axis < len(shape):
                 self.requests[shape[axis]] = max(size, self.requests.get(shape[axis], 0))
-        values, lengths = prober.integers, {size for shape in prober.full.shapes for size in shape}
-        for index in _named(prober.problem.tree()):
-            if values[index] > STEP and values[index] in lengths:
-                self._shrink([index], {values[index]: 1}, tries=1)
-        for seed in sorted((size for size in lengths if size > STEP), reverse=True):
-            is_product = any(whole == seed for whole, _ in _products(self.small))
-            if not any(seed in shape for shape in self.small.shapes) or prober.may_be_group(seed):
+        values = prober.integers
+        # A GEMM is built for one length of the groups that share a scale.
+        groups = {factors[-1] for _, factors in _products(prober.full)}.intersection(prober.group_lengths())
+        for index in (index for index in _named(prober.problem.tree()) if values[index] > STEP):
+            if values[index] not in groups:
+                self._shrink([index], {values[index]: 1})
+        for seed in sorted(
+            {size for shape in self.small.shapes for size in shape if size > STEP}, reverse=True
+        ):
+            if not any(seed in shape for shape in self.small.shapes):
                 continue
-            families = [_family(seed, self.small)]
-            families += [{seed: 1}] * (len(families[0]) > 1 and not is_product)
-            for family in families:
-                indices = [i for i, value in enumerate(values) if value in family and i not in self.sizes]
-                if indices and self._shrink(indices, family, tries=1 if is_product else 2):
+            is_product = any(whole == seed for whole, _ in _products(self.small))
+            # A size may equal a part or a product of the seed by chance.
+            families = [
+                _family(seed, self.small, _parts(self.small)),
+                _family(seed, self.small, []),
+                {seed: 1},
+            ]
+            for at, family in enumerate(families[: 1 if is_product else 3]):
+                indices = [
+                    index for index, value in enumerate(values) if value in family and index not in self.sizes
+                ]
+                is_new = indices and family not in families[:at] and groups.isdisjoint(family)
+                if is_new and self._shrink(indices, family):
                     break
 
     def _target(self, size: int) -> int:
-        """What is requested, or else a side of the smallest cube that the size is an axis of."""
-        sides = [_SIDE]
+        """What is requested, or else a side of the smallest cube that the size is an axis of.
+
+        A size that shows only as a factor, such as a number of blocks, aims for as little as it can.
+        """
+        sides = [_SIDE] if any(size in shape for shape in self.prober.shapes.values()) else [2]
         for shape in (shape for shape in self.prober.full.shapes if size in shape and 0 not in shape):
             large = [each for each in shape if each > STEP]
             sides.append(round((_TENSOR * math.prod(large) / math.prod(shape)) ** (1 / max(len(large), 1))))
         return self.requests.get(size, min(sides))
 
     def _units(self, family: Mapping[int, int], unit: int) -> Iterator[int]:
-        """New values for the family's common divisor: a ragged one, and one that keeps more factors."""
+        """Values for the family's common divisor: a ragged one, and then ones that keep more factors."""
         needs = {size: unit * (self._target(size) / size) ** (1 / power) for size, power in family.items()}
         least = math.ceil(max((needs[n] for n in family if n in self.requests), default=min(needs.values())))
         taken = {size for shape in self.small.shapes for size in shape if size > STEP}
-        for step in dict.fromkeys((STEP, max(STEP, math.gcd(unit, unit // 2, _ALIGNED)))):
-            options = [n for n in range(max(least, 2), min(unit, least + 8 * step)) if (unit - n) % step == 0]
+        for step in sorted(
+            {max(STEP, math.gcd(unit, unit // 2, most)) for most in (STEP, 2 * STEP, _ALIGNED)}
+        ):
+            first = max(least, 2 * step if step == _ALIGNED else 2)
+            options = [n for n in range(first, min(unit, first + 8 * step)) if (unit - n) % step == 0]
             distinct = (n for n in options if n not in taken and (n % 32 or step > STEP or n == least))
             yield from [next(distinct, options[0])] if options else []
 
-    def _shrink(self, indices: Sequence[int], family: Mapping[int, int], tries: int) -> bool:
+    def _shrink(self, indices: Sequence[int], family: Mapping[int, int]) -> bool:
         values, unit = self.prober.integers, math.gcd(*family)
-        for new in [*self._units(family, unit)][:tries]:
+        for new in self._units(family, unit):
             change = {
                 index: values[index] * Fraction(new, unit) ** family[values[index]] for index in indices
             }
             sizes = self.sizes | {index: int(size) for index, size in change.items()}
             small = self.prober.trace_at(sizes)
-            if small and small.shapes != self.small.shapes and self.is_valid(small, sizes):
+            if small and small.shapes == self.small.shapes:
+                break
+            if small and self.is_valid(small, sizes):
                 self.sizes, self.small = sizes, small
                 return True
         return False

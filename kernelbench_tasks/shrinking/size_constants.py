@@ -91,10 +91,10 @@ class Prober:
             if (self._axes[index] or index in hidden) and not self._may_be_group(index)
         ]
 
-    def may_be_group(self, size: int) -> bool:
-        """Whether it may be the length of the groups that share a scale, in codes that are given or made."""
-        is_coded = self.is_quantized or any("float8" in str(step.form[1]) for step in self.full.steps)
-        return is_coded and size in _GROUPS and not any(size in shape for shape in self.shapes.values())
+    def group_lengths(self) -> tuple[int, ...]:
+        """The lengths that groups with one scale may have, if codes are given or are made in `forward`."""
+        makes_codes = any("float8" in str(step.form[1]) for step in self.full.steps)
+        return _GROUPS if self.is_quantized else _GROUPS[:-1] * makes_codes
 
     def _may_be_group(self, index: int) -> bool:
         """A GEMM is built for one length of the groups that share a scale, and no stored axis has that."""

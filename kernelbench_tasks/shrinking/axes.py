@@ -106,7 +106,7 @@ class AxesSearch:
                 _family(seed, self.small, []),
                 {seed: 1},
             ]
-            for at, family in enumerate(families[: 1 if is_product else 3]):
+            for at, family in enumerate(families[: 3 - is_product]):
                 indices = [
                     index for index, value in enumerate(values) if value in family and index not in self.sizes
                 ]

@@ -54,11 +54,14 @@ def _products(trace: ShapeTrace) -> set[tuple[int, Shape]]:
 
 
 def _parts(trace: ShapeTrace) -> list[set[int]]:
-    """The lengths of an axis and of the parts that it is cut into, where all could shrink alike."""
+    """The lengths of an axis before and after it is cut, joined or strided, where all could shrink alike."""
     found = []
     for step in (step for step in trace.steps if step.op in _PROPORTIONAL):
         shapes = (shape for shape in (*step.operands, *step.results) if len(shape) == len(step.results[0]))
         found += [set(sizes) - {0} for sizes in zip(*shapes, strict=True) if math.gcd(*sizes) > STEP]
+    for step in (step for step in trace.steps if step.op.startswith("conv")):
+        lengths = zip(step.operands[0][2:], step.results[0][2:], strict=False)
+        found += [set(sizes) for sizes in lengths if math.gcd(*sizes) > STEP]
     return found
 
 
@@ -130,9 +133,11 @@ class AxesSearch:
         needs = {size: unit * (self._target(size) / size) ** (1 / power) for size, power in family.items()}
         least = math.ceil(max((needs[n] for n in family if n in self.requests), default=min(needs.values())))
         taken = {size for shape in self.small.shapes for size in shape if size > STEP}
-        for step in sorted(
-            {max(STEP, math.gcd(unit, unit // 2, most)) for most in (STEP, 2 * STEP, _ALIGNED)}
-        ):
+        steps = sorted({max(STEP, math.gcd(unit, unit // 2, most)) for most in (STEP, 2 * STEP, _ALIGNED)})
+        # A size that is padded to whole windows keeps its padding.
+        cuts = _products(self.small)
+        steps += sorted({math.lcm(STEP, n[-1]) for whole, n in cuts if 0 < whole - unit < n[-1] <= _ALIGNED})
+        for step in steps:
             first = max(least, 2 * step if step == _ALIGNED else 2)
             options = [n for n in range(first, min(unit, first + 8 * step)) if (unit - n) % step == 0]
             distinct = (n for n in options if n not in taken and (n % 32 or step > STEP or n == least))

@@ -173,6 +173,8 @@ def _step_of(
                 operands += [tuple(tensor.shape) for tensor in operand.tensors]
             elif type(leaf) is int and (name in _SIZE_ARGUMENTS or (window and name == "num_groups")):
                 form.append(name)
+            elif type(leaf) is int and name == "output_size" and op.startswith("upsample"):
+                form.append(name)
             elif type(leaf) in (int, float) and "int" not in declared.get(name, "int"):
                 form.append(name)
                 scalars.append(leaf)

@@ -91,7 +91,9 @@ def size_expression(value: int | float, counterpart: int | float, pairs: Mapping
     """A literal, or the expression of named dimensions that gives it in both traces."""
     if value != counterpart and value and math.isfinite(value):
         for expression, here, there in _candidates(pairs):
-            if math.isclose(counterpart / value, there / here, rel_tol=1e-9):
+            # A whole number is no irrational multiple of a root.
+            is_exact = not isinstance(value, int) or isinstance(here, int) or here.is_integer()
+            if is_exact and math.isclose(counterpart / value, there / here, rel_tol=1e-9):
                 return _scaled(expression, value, here)
         for name, (here, there) in pairs.items():
             if isinstance(value, int) and here != there and value - here == counterpart - there:

@@ -54,7 +54,8 @@ class Body(TorchFunctionMode):
     def __init__(self, experts: int, hits: OneHot | None = None) -> None:
         super().__init__()
         self.experts, self.is_open, self.is_nested = experts, True, False
-        self.ids, self.classes = (None, None) if hits is None else (hits.ids, hits.classes)
+        self.ids: Tensor | None = None if hits is None else hits.ids
+        self.classes: int | None = None if hits is None else hits.classes
         self.has_used_count = False
         self.read: set[StorageWeakRef] = set()
         self.written: dict[StorageWeakRef, str] = {}

@@ -164,6 +164,7 @@ def _step_of(
     window = shapes[0][1] // args[1] if op == "group_norm" and len(shapes[0]) == 2 else 0
     names = list(declared) or [""] * len(args)
     form: list[object] = [str(target), [(tensor.dtype, tensor.dim()) for tensor in results]]
+    sizes = (*_SIZE_ARGUMENTS, *["output_size"] * op.startswith("upsample"))
     scalars: list[float] = []
     operands: list[Shape] = []
     for name, argument in [*zip(names, args, strict=False), *kwargs.items()]:
@@ -171,9 +172,7 @@ def _step_of(
             if operand := known.get(id(leaf)):
                 form.append((name, operand.position))
                 operands += [tuple(tensor.shape) for tensor in operand.tensors]
-            elif type(leaf) is int and (name in _SIZE_ARGUMENTS or (window and name == "num_groups")):
-                form.append(name)
-            elif type(leaf) is int and name == "output_size" and op.startswith("upsample"):
+            elif type(leaf) is int and (name in sizes or (window and name == "num_groups")):
                 form.append(name)
             elif type(leaf) in (int, float) and "int" not in declared.get(name, "int"):
                 form.append(name)

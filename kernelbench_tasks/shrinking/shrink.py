@@ -288,11 +288,16 @@ def _fast_search(exact: Prober, wanted: Mapping[Axis, int], matmuls: int) -> tup
 def _by_axes(exact: Prober, wanted: Mapping[Axis, int]) -> tuple[Sizes, ShapeTrace] | None:
     """For a definition. It searches by meta runs, and one export confirms the result."""
 
+    def floats(sizes: Sizes) -> list[float]:
+        return [x for x in resized(exact.problem, sizes).inputs("meta") if isinstance(x, float)]
+
     def is_valid(small: ShapeTrace, sizes: Sizes) -> bool:
-        return small.is_shrunken_from(prober.full) and _is_expressible(prober, small, sizes)
+        fits = small.is_shrunken_from(prober.full) and _is_expressible(prober, small, sizes)
+        # A plan holds for exactly one value of a float argument, so that must not follow a size.
+        return fits and (not given or floats(sizes) == given)
 
     with contextlib.suppress(InputError):
-        prober = _prober(exact.problem, meta_only=True)
+        prober, given = _prober(exact.problem, meta_only=True), floats({})
         sizes = AxesSearch(prober, wanted, is_valid).sizes
         small = shapes_of(trace(resized(exact.problem, sizes)))
         if fits_a_cpu(small) and exact.full.same_computation(small):

@@ -172,6 +172,7 @@ def _step_of(
     window = shapes[0][1] // args[1] if op == "group_norm" and len(shapes[0]) == 2 else 0
     names = list(declared) or [""] * len(args)
     form: list[object] = [str(target), [(tensor.dtype, tensor.dim()) for tensor in results]]
+    sizes = (*_SIZE_ARGUMENTS, *["output_size"] * op.startswith("upsample"))
     scalars: list[float] = []
     operands: list[Shape] = []
     for name, argument in [*zip(names, args, strict=False), *kwargs.items()]:
@@ -179,7 +180,7 @@ def _step_of(
             if operand := known.get(id(leaf)):
                 form.append((name, operand.position))
                 operands += [tuple(tensor.shape) for tensor in operand.tensors]
-            elif type(leaf) is int and (name in _SIZE_ARGUMENTS or (window and name == "num_groups")):
+            elif type(leaf) is int and (name in sizes or (window and name == "num_groups")):
                 form.append(name)
             elif type(leaf) in (int, float) and "int" not in declared.get(name, "int"):
                 form.append(name)
@@ -231,6 +232,9 @@ def meta_run(problem: Problem) -> ShapeTrace:
     # In inference mode, ops such as `linear` are not decomposed before they are recorded.
     with user_code(problem, "running forward"), quiet(), torch.inference_mode():
         model, inputs = problem.model("meta"), problem.inputs("meta")
+        # A definition's literals repeat the sizes of inputs that it may read only later.
+        for given in tensors_in(inputs) if problem.workload is not None else ():
+            add(None, (), {}, [given])
         with torch.device("meta"), as_traced(), Intercept(record):
             model(*inputs)
     return ShapeTrace(tuple(steps))

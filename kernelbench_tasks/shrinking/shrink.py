@@ -8,6 +8,7 @@ from functools import lru_cache
 from types import MappingProxyType
 
 from kernelbench_tasks.problem import Problem
+from kernelbench_tasks.shrinking.axes import AxesSearch
 from kernelbench_tasks.shrinking.shape_trace import Shape, ShapeTrace, shapes_of, size_pairs
 from kernelbench_tasks.shrinking.size_constants import Axis, Prober, SizeConstant, Sizes, resized
 from kernelbench_tasks.trace import trace
@@ -102,7 +103,8 @@ def _is_expressible(prober: Prober, small: ShapeTrace, sizes: Sizes) -> bool:
         seen |= fresh
         operands = {str(pair): pair for pair in _changes(old.operands, new.operands)}
         loose = {pair for pair in fresh if isinstance(size_expression(*pair, operands), ir.Number)}
-        if len(loose) > 1 if old.op in RESHAPES else old.op in _SIZED and loose & changed:
+        is_sized = old.op in _SIZED or old.op.startswith("upsample")
+        if len(loose) > 1 if old.op in RESHAPES else is_sized and loose & changed:
             return False
     return True
 
@@ -283,6 +285,26 @@ def _fast_search(exact: Prober, wanted: Mapping[Axis, int], matmuls: int) -> tup
     return _search(exact, wanted, matmuls)
 
 
+def _by_axes(exact: Prober, wanted: Mapping[Axis, int]) -> tuple[Sizes, ShapeTrace] | None:
+    """For a definition. It searches by meta runs, and one export confirms the result."""
+
+    def floats(sizes: Sizes) -> list[float]:
+        return [x for x in resized(exact.problem, sizes).inputs("meta") if isinstance(x, float)]
+
+    def is_valid(small: ShapeTrace, sizes: Sizes) -> bool:
+        fits = small.is_shrunken_from(prober.full) and _is_expressible(prober, small, sizes)
+        # A plan holds for exactly one value of a float argument, so that must not follow a size.
+        return fits and (not given or floats(sizes) == given)
+
+    with contextlib.suppress(InputError):
+        prober, given = _prober(exact.problem, meta_only=True), floats({})
+        sizes = AxesSearch(prober, wanted, is_valid).sizes
+        small = shapes_of(trace(resized(exact.problem, sizes)))
+        if fits_a_cpu(small) and exact.full.same_computation(small):
+            return sizes, small
+    return None
+
+
 def shrink(problem: Problem, wanted: Mapping[Axis, int] = MappingProxyType({})) -> Problem:
     """The problem with its sizes reduced. Ops, scalars and each size's remainder by 8 stay as they are.
 
@@ -293,7 +315,8 @@ def shrink(problem: Problem, wanted: Mapping[Axis, int] = MappingProxyType({})) 
     if prober.full.largest <= _SMALL_TENSOR:
         return problem
     matmuls = sum(_MATMUL_COUNTS.get(step.op.rstrip("123d"), 0) for step in prober.full.steps)
-    sizes, small = _fast_search(prober, wanted, matmuls)
+    found = None if problem.workload is None else _by_axes(prober, wanted)
+    sizes, small = found or _fast_search(prober, wanted, matmuls)
     if not fits_a_cpu(small):
         raise InputError(
             f"{problem.path} does not shrink enough to be checked on a CPU: it keeps a tensor of "

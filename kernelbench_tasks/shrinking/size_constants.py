@@ -91,6 +91,11 @@ class Prober:
             if (self._axes[index] or index in hidden) and not self._may_be_group(index)
         ]
 
+    def group_lengths(self) -> tuple[int, ...]:
+        """The lengths that groups with one scale may have, if codes are given or are made in `forward`."""
+        makes_codes = any("float8" in str(step.form[1]) for step in self.full.steps)
+        return _GROUPS if self.is_quantized else _GROUPS[:-1] * makes_codes
+
     def _may_be_group(self, index: int) -> bool:
         """A GEMM is built for one length of the groups that share a scale, and no stored axis has that."""
         value, lengths = self.integers[index], (self.shapes[n][axis] for n, axis in self._axes[index] or ())

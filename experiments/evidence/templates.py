@@ -143,6 +143,7 @@ B200 = (
     Template("GEMM, parts of K", _gemm("f32", ".with_precision(tf32)", 256, 256, 65536), _PRODUCT),
     # No recording of a card tells how tcgen05.mma adds in fp8.
     Template("GEMM, fp8", _gemm("e4m3", _F32), _PRODUCT),
+    Template("GEMM, expanded weights", _gemm("bf16", _F32).replace("b: bf16", "b: e4m3"), _PRODUCT),
     Template("im2col convolution", _conv(32, f"{_TF32}(im2col)"), _IMAGES),
     Template("attention", _RELU_ATTENTION, _HEADS | {"T": 300}),
 )

@@ -29,6 +29,7 @@ EXAMPLES = {
     "Sm90Swapped": ("h100-sxm", FEW_ROWS.format("bf16", 64, 51200)),
     "Sm80Swapped": ("a100-sxm", FEW_ROWS.format("e4m3", 512, 4096)),
     "Sm100Swapped": ("b200", FEW_ROWS.format("bf16", 512, 4096)),
+    "Sm100Expanded": ("b200", "input x: bf16[M=2048, K=4096] param w: i8[N=4096, K] y = gemm(x, w.T)"),
     "Sm100Gemm": ("b200", GEMM.format("")),
     "Sm100Conv": ("b200", CONV.format(".with_precision(tf32).with_algorithm(im2col)")),
     "Sm90Gemm": ("h100-sxm", GEMM.format("")),

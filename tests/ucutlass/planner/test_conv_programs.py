@@ -50,7 +50,7 @@ RESULT = "y: f32[B, N, P=18, W2] ="
         (f"{RESULT} conv(x, w).with_channels(20, 8)", ".with_channels", "multiple of 8"),
         (f"{RESULT} conv(x, w).with_split(4)", ".with_split", "only a reduction"),
         (f"{RESULT} conv(x, w).with_algorithm(box).with_stages(3)", ".with_stages", "box kernel has no"),
-        (f"{RESULT} conv(x, w).with_cluster(2, 1)", ".with_cluster", "conv stage has no"),
+        (f"{RESULT} conv(x, w).with_cluster(2, 1)", ".with_cluster", "on sm_100a, and the target"),
         (f"{RESULT} conv(x, w).with_tile(128, 64, 24)", ".with_tile", "use one of 64, 32"),
         (f"{RESULT} conv(x, w).with_tile(256, 256, 64)", ".with_tile", "registers"),
         (f"{RESULT} conv(x, w).with_stages(30)", ".with_stages", "shared memory"),

@@ -266,3 +266,15 @@ def test_an_option_that_a_convolution_lacks_is_a_located_error(gpu, options, wor
     with pytest.raises(ucutlass.ProgramError, match=words) as refusal:
         lowered(convolution(options), GPUS[gpu])
     assert (refusal.value.span.line, refusal.value.span.column) == (2, 32)
+
+
+@pytest.mark.kernel
+def test_a_kernel_that_ptxas_fails_to_allocate_at_its_highest_level_is_built():
+    kernel = emulated("""ucutlass 1 input x: bf16[M=16, K=4096] input w: bf16[N=28672, K]
+    y: bf16[M, F=14336] = gemm(x, w.T).window(2).with_tile(128, 256, 64).with_cluster(1, 1).with_split(1)
+    >> silu(take(it, 0)) * take(it, 1) return y""")
+    torch.manual_seed(0)
+    x, w = torch.randn(13, 72).bfloat16(), torch.randn(70, 72).bfloat16()
+    gate, up = (x.float() @ w.float().T).unflatten(1, (-1, 2)).unbind(2)
+    torch.testing.assert_close(kernel(x, w).float(), F.silu(gate) * up, rtol=1e-2, atol=1e-2)
+    assert not any(each.spill_bytes for each in kernel.resources)

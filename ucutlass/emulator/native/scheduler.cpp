@@ -1,7 +1,6 @@
 // Runs a grid: one block on each SM at a time, their warps interleaved in an order set by the seed.
 #include <chrono>
 #include <cstring>
-#include <ctime>
 
 #include "state.h"
 
@@ -162,18 +161,10 @@ void exit_thread(Thread& t) {
   launch->progressed = true;
 }
 
-// The time limit counts this, so that a busy machine fails no kernel. The wall clock is cheaper, and is asked first.
-double cpu_ms() {
-  timespec time;
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
-}
-
 void execute(Launch& current) {
   launch = &current;
   launch->has_shared_memory = launch->kernel->static_shared_bytes + launch->dynamic_shared_bytes;
   auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(session->time_limit_ms);
-  double const cpu_deadline = cpu_ms() + session->time_limit_ms;
   Random random{session->seed * 0x9e3779b97f4a7c15 + 1};
   u64 grid = cluster_grid().volume(), size = launch->cluster.volume();
   u64 total = session->sampled_clusters ? min(grid, session->sampled_clusters) : grid;
@@ -231,7 +222,7 @@ void execute(Launch& current) {
       fail_stuck(clusters, "deadlock", "deadlock: every thread waits for something that none will do");
     if (session->most_instructions && executed.instructions > session->most_instructions)
       fail_stuck(clusters, "timeout", format("the launch still runs after %lu instructions", executed.instructions));
-    if (std::chrono::steady_clock::now() > deadline && cpu_ms() > cpu_deadline)
+    if (std::chrono::steady_clock::now() > deadline)
       fail_stuck(clusters, "timeout",
                  format("the launch still runs after %g s", session->time_limit_ms / 1e3));
   }

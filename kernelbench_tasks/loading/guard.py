@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 from ucutlass.errors import InputError, UcutlassError
 
 _TICK_S = 0.1
+# A library's call that is under way at the limit gets this many ticks to return.
+_PATIENT_TICKS = 5
 # Tracing one LSTM call can take torch a minute. Such time is not the user's, but must end too.
 _LIBRARY_WEIGHT = 0.1
 _LIBRARIES = ("torch", "importlib", "kernelbench_tasks")
@@ -21,6 +24,11 @@ _LIBRARIES = ("torch", "importlib", "kernelbench_tasks")
 
 class _OutOfTime(BaseException):
     """Not an Exception, so that a user's `except Exception` lets it through."""
+
+
+def _interrupt(*_: object) -> NoReturn:
+    """A trace function. Python ends the tracing when it raises."""
+    raise _OutOfTime
 
 
 def _is_users(filename: str, path: Path) -> bool:
@@ -35,7 +43,7 @@ class _Clock:
 
     def __init__(self, path: Path, limit_s: float) -> None:
         self.path = path
-        self.left_s = limit_s
+        self.left_s, self.patience = limit_s, _PATIENT_TICKS
         self.last_tick = time.monotonic()
         self.last_callee: FrameType | None = None
 
@@ -48,8 +56,14 @@ class _Clock:
         now = time.monotonic()
         self.left_s -= (now - self.last_tick) * (_LIBRARY_WEIGHT if frame is None or in_one_call else 1)
         self.last_tick, self.last_callee = now, callee
-        if self.left_s <= 0 and (callee is None or library not in (__name__, "contextlib")):
+        if self.left_s > 0 or (callee is not None and library in (__name__, "contextlib")):
+            return
+        if frame is None or callee is None or self.patience <= 0:
             raise _OutOfTime
+        # An error amid torch's bookkeeping can break its dispatcher, so the user's next line raises it.
+        self.patience -= 1
+        frame.f_trace = _interrupt
+        sys.settrace(lambda *_: None)
 
 
 @contextmanager

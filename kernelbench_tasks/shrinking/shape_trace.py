@@ -14,6 +14,7 @@ from kernelbench_tasks.problem import Problem, user_code
 from kernelbench_tasks.trace import as_traced, quiet
 from ucutlass.language.kinds.gemm_codes import SCALED_GROUP
 from ucutlass.language.kinds.gemm_epilogue import WINDOWS
+from ucutlass.language.kinds.recurrent import GATES
 from ucutlass.language.precisions import BLOCK_FORMATS
 from ucutlass.planner.aten import MATMULS, Intercept, op_name, tensors_in
 from ucutlass.planner.nodes import results_of
@@ -85,6 +86,9 @@ class Step:
         if self.op.startswith("conv") and len(self.operands) > 1:
             positions = math.prod(self.operands[0]) if "transpose" in self.op else elements
             return positions * math.prod(self.operands[1][1:])
+        if self.op in GATES:
+            weights = (shape for shape in self.operands[1:] if len(shape) == 2)
+            return math.prod(self.operands[0][:-1]) * sum(map(math.prod, weights))
         return elements * _WORK_PER_ELEMENT
 
 

@@ -15,6 +15,7 @@ from kernelbench_tasks.trace import trace
 from ucutlass.errors import InputError
 from ucutlass.language import ir
 from ucutlass.language.kinds.gemm_epilogue import WINDOWS
+from ucutlass.language.kinds.recurrent import GATES
 from ucutlass.language.layouts import RESHAPES
 from ucutlass.planner.aten import MATMULS
 from ucutlass.planner.sizes import size_expression
@@ -33,7 +34,12 @@ _SLOW_WORK = 4 * 10**9
 _DEEP_WORK = 3 * 10**8
 _DEEP_TENSOR = 1 << 13
 _SHALLOW, _VERY_DEEP = 3, 10
-_MATMUL_COUNTS = {"scaled_dot_product_attention": 2} | dict.fromkeys((*MATMULS, "conv", "conv_transpose"), 1)
+_MATMUL_COUNTS = {
+    "scaled_dot_product_attention": 2,
+    **dict.fromkeys((*MATMULS, "conv", "conv_transpose"), 1),
+    # There is one in each step.
+    **dict.fromkeys(GATES, _VERY_DEEP + 1),
+}
 # These take the size of their result as an argument.
 _SIZED = {"slice", "narrow", "split", "split_with_sizes", "expand", "arange", "zeros", "ones", "full"}
 # Each is a little past a multiple of 32, so that the last tile is partial.
@@ -180,8 +186,17 @@ class _Search:
         return change
 
     def _shrink_together(self, group: Sequence[SizeConstant]) -> bool:
-        sizes = (size for size in self._fallbacks(group) if size < group[0].value)
-        return any(self._accept({constant.index: size for constant in group}) for size in sizes)
+        value = group[0].value
+        for number, size in enumerate(size for size in self._fallbacks(group) if size < value):
+            change = {constant.index: size for constant in group}
+            if self._accept(change) or (not number and self._accept(change | self._multiples(value, size))):
+                return True
+        return False
+
+    def _multiples(self, value: int, size: int) -> Sizes:
+        """The larger constants that would not shrink alone, such as the 512 * 7 * 7 of flattened channels."""
+        stuck = (k for k in self.constants if k.index not in self.sizes and k.value > value)
+        return {k.index: k.value // value * size for k in stuck if k.value % value == 0}
 
     def _fallbacks(self, group: Sequence[SizeConstant]) -> Iterator[int]:
         """Sizes that keep ever more of a value's divisors (heads, groups), and then larger ones."""

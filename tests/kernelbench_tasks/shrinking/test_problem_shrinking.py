@@ -6,9 +6,10 @@ import torch
 
 from kernelbench_tasks.evaluation.draws import POOL_SIZE, sample_values
 from kernelbench_tasks.problem import load_problem
-from kernelbench_tasks.shrinking.shape_trace import ShapeTrace, meta_run
+from kernelbench_tasks.shrinking.shape_trace import ShapeTrace, meta_run, shapes_of
 from kernelbench_tasks.shrinking.shrink import shrink
 from kernelbench_tasks.shrinking.size_constants import stored_shapes
+from kernelbench_tasks.trace import trace
 from ucutlass.errors import InputError
 
 TEMPLATE = """\
@@ -200,3 +201,19 @@ def test_stored_rows_shrink_with_their_indices_and_their_table(make, forward):
     inputs = "[torch.zeros(1024, 4096), torch.randint(0, 1024, (8192,)), torch.rand(8192, 4096)]"
     small = shrink(make(forward=forward, inputs=inputs, arguments="2, 2"))
     assert small.model()(*small.inputs()).numel() < 2**20
+
+
+def test_channels_shrink_with_the_size_that_they_are_flattened_to(make):
+    layers = "self.convs = nn.Sequential(nn.Conv2d(3, 512, 16, 16), nn.ReLU(), nn.Conv2d(512, 512, 1))"
+    forward, inputs = "self.fc(self.convs(x).flatten(1))", "torch.rand(4, 3, 112, 112)"
+    small = shrink(make("", layers, forward, inputs, "512 * 7 * 7, 1000"))
+    model = small.model()
+    assert model.fc.in_features == 49 * model.convs[2].out_channels < 49 * 256
+
+
+def test_a_recurrent_layer_costs_a_product_in_each_step_and_shrinks_as_a_deep_model(make):
+    layers, inputs = "self.rnn = nn.LSTM(a, b, 2)", "torch.rand(512, 10, 128)"
+    problem = make("", layers, "self.rnn(x)[0]", inputs, "128, 256")
+    products = 512 * 10 * 4 * 256 * (128 + 3 * 256)
+    assert shapes_of(trace(problem)).work == pytest.approx(products, rel=0.05)
+    assert shapes_of(trace(shrink(problem))).work < products / 50

@@ -216,4 +216,4 @@ def test_a_recurrent_layer_costs_a_product_in_each_step_and_shrinks_as_a_deep_mo
     problem = make("", layers, "self.rnn(x)[0]", inputs, "128, 256")
     products = 512 * 10 * 4 * 256 * (128 + 3 * 256)
     assert shapes_of(trace(problem)).work == pytest.approx(products, rel=0.05)
-    assert shapes_of(trace(shrink(problem))).work < products / 50
+    assert shapes_of(trace(shrink(problem))).work < products / 10

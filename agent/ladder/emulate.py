@@ -50,10 +50,15 @@ from ucutlass.reference.interpreter import execute, simulate
 from ucutlass.runtime.devices import EmulatedDevice, open_device
 from ucutlass.runtime.executor import Executor
 
-TIME_LIMIT_S = 300
+# A worker's time grows with its launches, each of which has a limit of its own in the emulator.
+TIME_LIMIT_S, TIME_PER_LAUNCH_S = 300, 10
 MOST_NAMED = 3
 MOST_FURTHER_RUNS = 2
 _EMULATING = {"UCUTLASS_EMULATE": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def _time_limit(lowered: Lowered) -> float:
+    return TIME_LIMIT_S + TIME_PER_LAUNCH_S * (lowered.launches - 1)
 
 
 def _trials(own: Trial, lowered: Lowered, seed: int) -> list[Trial]:
@@ -162,7 +167,7 @@ def _against_problem(verdict: Verdict, lowered: Lowered, workload: Workload, sma
     with temporary_model(source) as model_file:
         job = (program.target, small, model_file, trials, updated)
         outcomes = run_in_worker(
-            run_trials_on, *job, time_limit_s=TIME_LIMIT_S, may_fork=True, environment=_EMULATING
+            run_trials_on, *job, time_limit_s=_time_limit(lowered), may_fork=True, environment=_EMULATING
         )
     found: list[list[Distance]] = []
     for trial, results in zip(trials, outcomes, strict=True):
@@ -232,7 +237,7 @@ def _against_interpreter(lowered: Lowered, trials: Sequence[Trial], wanted: Sequ
         trials,
         _updated(lowered),
     )
-    outcomes = run_in_worker(run_program, *job, time_limit_s=TIME_LIMIT_S, may_fork=True)
+    outcomes = run_in_worker(run_program, *job, time_limit_s=_time_limit(lowered), may_fork=True)
     found = []
     for trial, results, (predicted, exact) in zip(trials, outcomes, wanted, strict=True):
         _require_same_types(results, predicted)

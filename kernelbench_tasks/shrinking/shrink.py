@@ -46,6 +46,8 @@ _SIZED = {"slice", "narrow", "split", "split_with_sizes", "expand", "arange", "z
 _MATRIX_SIZES = (136, 200, 264, 168, 232, 296)
 _SMALLEST_SIZE = 8
 _FEW_IMAGES = 2
+# The sides of an image that are tried, each with its step. Five halvings leave 2 of the first.
+_IMAGE_SIDES = ((40, 8), (64, 32), (104, 8))
 # The search is bounded by graph nodes traced rather than by time, so that its result is reproducible.
 _NODE_BUDGET = 3000
 
@@ -156,6 +158,15 @@ class _Search:
         for group in equals:
             self._separate(group)
 
+    def shrink_images(self, weights: Collection[str]) -> None:
+        """A deep model's tries may be spent on its channels, although the sides of its images gain more."""
+        unshrunk = (k for k in self.constants if k.axes and k.index not in self.sizes)
+        sides = [k for k in unshrunk if all(axis > 1 and name not in weights for name, axis in k.axes)]
+        self.max_tries = len(self.tried) + len(_IMAGE_SIDES)
+        for side, step in _IMAGE_SIDES if self.small.work > _DEEP_WORK else ():
+            if self._accept({k.index: min(_ragged(k.value, side, (), False, step), k.value) for k in sides}):
+                return
+
     def _accept(self, change: Sizes) -> bool:
         merged = self.sizes | change
         sizes = {index: size for index, size in merged.items() if size != self.prober.integers[index]}
@@ -238,11 +249,8 @@ class _Search:
                         together = rest
 
 
-def _few_images(prober: Prober, search: _Search) -> Sizes:
+def _few_images(prober: Prober, search: _Search, weights: Collection[str]) -> Sizes:
     """Shrinks a convolution's batch further, since it is slow on a CPU and the batch affects no alignment."""
-    if not any(step.op.startswith("conv") for step in prober.full.steps):
-        return {}
-    weights = prober.problem.model("meta").state_dict()
     change = {
         constant.index: _FEW_IMAGES
         for constant in prober.constants(_FEW_IMAGES)
@@ -284,7 +292,12 @@ def _deep(prober: Prober, wanted: Mapping[Axis, int], matmuls: int) -> _Search:
 
 def _search(prober: Prober, wanted: Mapping[Axis, int], matmuls: int) -> tuple[Sizes, ShapeTrace]:
     best = _deep(prober, wanted, matmuls) if matmuls > _SHALLOW else _shallow(prober, wanted)
-    sizes = best.sizes | _few_images(prober, best)
+    if not any(step.op.startswith("conv") for step in prober.full.steps):
+        return best.sizes, best.small
+    weights = prober.problem.model("meta").state_dict()
+    if matmuls > _VERY_DEEP:
+        best.shrink_images(weights)
+    sizes = best.sizes | _few_images(prober, best, weights)
     return sizes, prober.trace_at(sizes) or best.small
 
 

@@ -15,6 +15,7 @@ from kernelbench_tasks.experts.symbols import (
     Expert,
     HasRows,
     IsExpert,
+    Local,
     Mask,
     NotGrouped,
     Rows,
@@ -85,8 +86,8 @@ class Body(TorchFunctionMode):
 
     def _checked(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, leaves = name_of(func), tree_leaves((args, kwargs))
-        symbols = [leaf for leaf in leaves if isinstance(leaf, Symbol) and not isinstance(leaf, OneHot)]
-        _require(all(each.apply == self.apply for each in symbols), "a value of another loop")
+        symbols = [leaf for leaf in leaves if isinstance(leaf, Local)]
+        _require(all(each.body is self for each in symbols), "a value of another loop")
         is_store = name in ("index_add_", "setitem") and isinstance(args[0], Tensor) and bool(symbols)
         self.read.update(map(_memory, tensors_in((args[is_store:], kwargs))))
         if is_store:
@@ -117,16 +118,16 @@ class Body(TorchFunctionMode):
             if name == "eq" and isinstance(rest[0], Tensor):
                 return self._symbolic(func, name, args[::-1], kwargs)
             if name == "eq" and type(rest[0]) is int:
-                return IsExpert(self.apply, rest[0])
+                return IsExpert(self, rest[0])
             return first if name in ("item", "getitem") else None
         if isinstance(first, Count):
             is_test = name in ("gt", "ne", "eq") and type(rest[0]) is int and rest == [0]
-            return HasRows(self.apply, name == "eq") if is_test else first if name == "item" else None
+            return HasRows(self, name == "eq") if is_test else first if name == "item" else None
         if isinstance(first, Mask):
             return self._of_mask(first, name, rest, kwargs)
         if isinstance(first, Rows) and name in ("numel", "size"):
             is_count = first.tensor.numel() and (name, rest) in (("numel", []), ("size", [0]))
-            return Count(self.apply) if is_count else None
+            return Count(self) if is_count else None
         if isinstance(first, Rows) and name in ("matmul", "mm", "linear"):
             return self._product(name == "linear", *args, **kwargs)
         if isinstance(first, Stacked) and not any(isinstance(each, Symbol) for each in rest):
@@ -139,35 +140,35 @@ class Body(TorchFunctionMode):
         return self._pointwise(func, args, kwargs) if _is_pointwise(name) else None
 
     def _rows(self, tensors: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: Rows(self.apply, tensor), tensors)
+        return tree_map_only(Tensor, lambda tensor: Rows(self, tensor), tensors)
 
     def _attribute(self, x: Rows | Stacked, name: str) -> Any:
         if name == "shape":
-            return (*[Count(self.apply)] * isinstance(x, Rows), *x.tensor.shape[1:])
+            return (*[Count(self)] * isinstance(x, Rows), *x.tensor.shape[1:])
         if name in ("T", "mT") and isinstance(x, Stacked) and x.tensor.dim() == 3:
-            return Stacked(self.apply, x.tensor.mT)
+            return Stacked(self, x.tensor.mT)
         return getattr(x.tensor, name) if name in ("dtype", "device") else None
 
     def _mask(self, ids: Tensor, classes: int | None, axes: tuple[int, ...]) -> Mask:
         if self.ids is None:
             self.ids, self.classes = ids, classes
         _require(ids is self.ids and self.experts <= (classes or self.experts), "a second routing")
-        return Mask(self.apply, axes)
+        return Mask(self, axes)
 
     def _of_mask(self, mask: Mask, name: str, rest: list[Any], kwargs: dict[str, Any]) -> Any:
         assert self.ids is not None
         if name == "squeeze" and len(rest) == 1:
             axes = (axis for axis in mask.axes if axis != mask.axes[rest[0]] or self.ids.shape[axis] != 1)
-            return Mask(self.apply, tuple(axes))
+            return Mask(self, tuple(axes))
         if not rest and (name == "where" or (name == "nonzero" and kwargs.get("as_tuple"))):
             return self._rows(tuple(self.sorted.places[axis] for axis in mask.axes))
-        results = {"any": HasRows(self.apply), "sum": Count(self.apply), "bool": mask}
+        results = {"any": HasRows(self), "sum": Count(self), "bool": mask}
         return None if rest or kwargs else results.get(name)
 
     def _of_stacked(self, x: Tensor, func: Any, name: str, rest: list[Any], kwargs: dict[str, Any]) -> Any:
         if x.dim() == 3 and (name == "t" or (name == "transpose" and {axis % 2 for axis in rest} == {0, 1})):
-            return Stacked(self.apply, x.transpose(1, 2))
-        return Stacked(self.apply, func(x, *rest, **kwargs)) if name in _CASTS else None
+            return Stacked(self, x.transpose(1, 2))
+        return Stacked(self, func(x, *rest, **kwargs)) if name in _CASTS else None
 
     def _subscript(self, x: Any, index: tuple[Any, ...]) -> Any:
         head, *tail = index
@@ -185,7 +186,7 @@ class Body(TorchFunctionMode):
             _require(len(x) >= self.experts, "more experts than it has weights for")
             self.has_used_count = True
             x = x if len(x) == self.experts else x[: self.experts]
-            return Stacked(self.apply, x[(_ALL, *tail)] if tail else x)
+            return Stacked(self, x[(_ALL, *tail)] if tail else x)
         elif isinstance(x, Tensor) and basic == sorted(basic) and not basic[0]:
             indices = [each for item in index[: basic.count(False)] for each in self._indices(item)]
             return self._rows(x[(*indices, *index[basic.count(False) :])])

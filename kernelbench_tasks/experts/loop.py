@@ -38,19 +38,19 @@ def turns(experts: Iterable[Any]) -> Iterator[Any]:
         return
     inner = trace.enter_context(ExitStack())
     inner.enter_context(body)
-    yield Expert(body.apply)
+    yield Expert(body)
     inner.close()
     body.is_open = False
 
 
 def length(function: Callable[[Any], int]) -> Callable[[Any], Any]:
-    return lambda x: Count(x.apply) if isinstance(x, Rows) else function(x)
+    return lambda x: Count(x.body) if isinstance(x, Rows) else function(x)
 
 
 def skips(condition: Any) -> Any:
     """The body does nothing for an expert without rows, so it need not be skipped."""
     if isinstance(condition, IsExpert):
-        condition.apply.__self__.skip_last(condition.number)  # type: ignore[attr-defined]
+        condition.body.skip_last(condition.number)
         return False
     return False if isinstance(condition, HasRows) and condition.negated else condition
 

@@ -27,6 +27,17 @@ class OneHot(Symbol):
     axes: tuple[int, ...]
     form: Literal["mask", "counts", "hit", "list"] = "mask"
 
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def real() -> Any:
+            given, named = tree_map_only(OneHot, lambda x: x.real(), (args, kwargs))
+            return func(*given, **named)
+
+        first, *rest = tree_leaves((args, kwargs))
+        if body := next((each.body for each in rest if isinstance(each, Expert)), None):
+            return body.apply(func, args, kwargs)
+        changes = _derived(first, name_of(func), rest) if isinstance(first, OneHot) else None
+        return real() if changes is None else replace(first, real=real, **changes)
+
 
 def _derived(x: OneHot, name: str, rest: list[Any]) -> dict[str, Any] | None:
     """The fields that an op changes, if its result is still of one of the forms."""
@@ -41,22 +52,10 @@ def _derived(x: OneHot, name: str, rest: list[Any]) -> dict[str, Any] | None:
     return {} if x.form == "list" and name in ("squeeze", "flatten", "tolist") else None
 
 
-def _apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    def real() -> Any:
-        given, named = tree_map_only(OneHot, lambda x: x.real(), (args, kwargs))
-        return func(*given, **named)
-
-    first, *rest = tree_leaves((args, kwargs))
-    if expert := next((each.apply for each in rest if isinstance(each, Expert)), None):
-        return expert(func, args, kwargs)
-    changes = _derived(first, name_of(func), rest) if isinstance(first, OneHot) else None
-    return real() if changes is None else replace(first, real=real, **changes)
-
-
 def lazy_one_hot(ids: Tensor, classes: int) -> OneHot:
     ids = ids.clone()
     return OneHot(
-        _apply, lambda: torch.nn.functional.one_hot(ids, classes), ids, classes, (*range(ids.dim()), EXPERTS)
+        lambda: torch.nn.functional.one_hot(ids, classes), ids, classes, (*range(ids.dim()), EXPERTS)
     )
 
 

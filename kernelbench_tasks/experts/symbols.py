@@ -1,8 +1,9 @@
 """What the body of a loop over experts holds in place of tensors, while it runs once for all of them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -25,12 +26,13 @@ def name_of(function: Any) -> str:
     return name[2:-2] if name.startswith("__") else name
 
 
-@dataclass(eq=False)
-class Symbol:
-    """It has a tensor's methods, and passes each call to `apply(function, args, kwargs)`."""
+class Symbol(ABC):
+    """It has a tensor's methods, and passes each call to `apply`."""
 
-    apply: Callable[[Any, Any, dict[str, Any]], Any]
     __hash__ = None  # type: ignore[assignment]
+
+    @abstractmethod
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,44 +62,60 @@ for _name in _OPERATORS:
     setattr(Symbol, _name, _operator(_name))
 
 
-class Expert(Symbol):
+class LoopBody(Protocol):
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def skip_last(self, number: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Local(Symbol):
+    """A value of one loop's body."""
+
+    body: LoopBody
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.body.apply(func, args, kwargs)
+
+
+class Expert(Local):
     """The loop's variable."""
 
 
-class Count(Symbol):
+class Count(Local):
     """The number of an expert's rows, or a positive multiple of it."""
 
 
 @dataclass(eq=False)
-class HasRows(Symbol):
+class HasRows(Local):
     """A condition: whether the expert has rows or, if `negated`, has none."""
 
     negated: bool = False
 
 
 @dataclass(eq=False)
-class IsExpert(Symbol):
+class IsExpert(Local):
     """A condition: whether the loop's variable is this number."""
 
     number: int
 
 
 @dataclass(eq=False)
-class Mask(Symbol):
+class Mask(Local):
     """Where the routing's ids name the expert. `axes` are those of the ids, in the mask's order."""
 
     axes: tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Rows(Symbol):
+class Rows(Local):
     """The rows of all experts, one after the other along the first axis."""
 
     tensor: Tensor
 
 
 @dataclass(eq=False)
-class Stacked(Symbol):
+class Stacked(Local):
     """A tensor for each expert, along a new first axis."""
 
     tensor: Tensor

@@ -29,7 +29,9 @@ _ALL = slice(None)
 _CASTS = ("to", "type_as", "float", "half", "bfloat16", "contiguous")
 _ARITHMETIC = ("radd", "rsub", "rmul", "rpow", "truediv", "rdiv", "rtruediv", "silu", "gelu")
 # The place of the argument `dim`.
-_ALONG_AN_AXIS = {"chunk": 2, "split": 2} | dict.fromkeys(("unsqueeze", "sum", "mean", "amax", "softmax"), 1)
+_ALONG_AN_AXIS = {"chunk": 2, "split": 2} | dict.fromkeys(
+    ("unsqueeze", "sum", "mean", "amax", "max", "min", "softmax"), 1
+)
 _DRAWS = ("rand", "dropout", "bernoulli", "normal", "multinomial")
 _IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "idiv")
 
@@ -132,7 +134,10 @@ class Body(TorchFunctionMode):
             return self._product(name == "linear", *args, **kwargs)
         if isinstance(first, Stacked) and not any(isinstance(each, Symbol) for each in rest):
             return self._of_stacked(first.tensor, func, name, rest, kwargs)
-        if isinstance(first, Rows) and name in _ALONG_AN_AXIS:
+        is_binary = name in ("max", "min") and isinstance(
+            kwargs.get("other", (*rest, None)[0]), Tensor | Symbol
+        )
+        if isinstance(first, Rows) and name in _ALONG_AN_AXIS and not is_binary:
             axis = kwargs.get("dim", (*args[_ALONG_AN_AXIS[name] :], 0)[0])
             rank = first.tensor.dim() + (name == "unsqueeze")
             is_inner = type(axis) is int and axis % rank

@@ -92,6 +92,7 @@ def test_its_kernels_equal_the_loop(write, name):
     ("old", "new", "message"),
     [
         ("x[token]", "x[token].softmax(0)", "softmax in this way"),
+        ("x[token]", "x[token] - x[token].max(0, True)[0]", "max in this way"),
         ("x[token]", "x[token].cumsum(0)", "cumsum in this way"),
         ("x[token]", "x[token] / token.numel()", "this operand"),
         ("x[token]", "x[token] + y.sum()", "both reads and writes"),

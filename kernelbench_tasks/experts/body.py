@@ -205,7 +205,7 @@ class Body(TorchFunctionMode):
             return [self.sorted.expert]
         is_vector = isinstance(item, Rows) and item.tensor.dim() == 1
         _require(is_vector and item.tensor.dtype in (torch.int64, torch.int32), "this index")
-        return [item.tensor]
+        return [self.sorted.as_index(item.tensor)]
 
     def _product(self, is_linear: bool, x: Rows, weight: Any, bias: Any = None) -> Any:
         matrix = weight.tensor if isinstance(weight, Stacked) else weight
@@ -245,7 +245,7 @@ class Body(TorchFunctionMode):
     def _add(self, target: Tensor, dim: int, index: Any, source: Any, alpha: float = 1) -> None:
         _require(dim == 0 and isinstance(index, Rows) and isinstance(source, Rows), "index_add_ in this way")
         rows = self.sorted.where_valid(source.tensor, lambda: 0)
-        target.index_add_(0, index.tensor, rows, alpha=alpha)
+        target.index_add_(0, self.sorted.as_index(index.tensor), rows, alpha=alpha)
 
     def _assign(self, target: Tensor, mask: Any, source: Any) -> None:
         """Two experts never share an element of the mask, so their order does not matter."""

@@ -82,6 +82,10 @@ class Sorted:
             rest = rest // size
         self.places.insert(0, rest)
 
+    def as_index(self, rows: Tensor) -> Tensor:
+        """The loop never uses what a row that is not valid would index, so that may be out of range."""
+        return rows if any(rows is place for place in self.places) else self.where_valid(rows, lambda: 0)
+
     def where_valid(self, rows: Tensor, other: Callable[[], Any]) -> Tensor:
         if self.valid is None:
             return rows

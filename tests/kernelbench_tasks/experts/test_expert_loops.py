@@ -40,6 +40,13 @@ LOOPS = {
             if len(token) > 0:
                 y.index_add_(0, token, x[token].mm(w[e].t())[..., 1::2].exp2().clamp(max=9))
     """,
+    "indices that are in range only for the loop's rows": """
+        ids = 2 * ids - 1
+        for e in range(len(w)):
+            token, slot = torch.where(ids == e)
+            own = ids[token, slot]
+            y.index_add_(0, own, F.linear(x[token] * w[own, 0], w[e])[:, ::2])
+    """,
     "assignment": """
         first = ids[:, 0] + 1
         y += 1

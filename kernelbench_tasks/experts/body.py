@@ -242,10 +242,10 @@ class Body(TorchFunctionMode):
         args, kwargs = tree_map(for_rows, (args, kwargs))
         return self._rows(func(*args, **kwargs))
 
-    def _add(self, target: Tensor, dim: int, index: Any, source: Any, alpha: float = 1) -> None:
+    def _add(self, target: Tensor, dim: int, index: Any, source: Any, alpha: float = 1) -> Tensor:
         _require(dim == 0 and isinstance(index, Rows) and isinstance(source, Rows), "index_add_ in this way")
         rows = self.sorted.where_valid(source.tensor, lambda: 0)
-        target.index_add_(0, self.sorted.as_index(index.tensor), rows, alpha=alpha)
+        return target.index_add_(0, self.sorted.as_index(index.tensor), rows, alpha=alpha)
 
     def _assign(self, target: Tensor, mask: Any, source: Any) -> None:
         """Two experts never share an element of the mask, so their order does not matter."""

@@ -45,7 +45,8 @@ LOOPS = {
         for e in range(len(w)):
             token, slot = torch.where(ids == e)
             own = ids[token, slot]
-            y.index_add_(0, own, F.linear(x[token] * w[own, 0], w[e])[:, ::2])
+            total = y.index_add_(0, own, F.linear(x[token] * w[own, 0], w[e])[:, ::2])
+        y = total
     """,
     "assignment": """
         first = ids[:, 0] + 1

@@ -121,7 +121,7 @@ class Body(TorchFunctionMode):
                 return self._symbolic(func, name, args[::-1], kwargs)
             if name == "eq" and type(rest[0]) is int:
                 return IsExpert(self, rest[0])
-            return first if name in ("item", "getitem") else None
+            return Expert(self) if name in ("item", "getitem") else None
         if isinstance(first, Count):
             is_test = name in ("gt", "ne", "eq") and type(rest[0]) is int and rest == [0]
             return HasRows(self, name == "eq") if is_test else first if name == "item" else None
@@ -163,10 +163,11 @@ class Body(TorchFunctionMode):
     def _of_mask(self, mask: Mask, name: str, rest: list[Any], kwargs: dict[str, Any]) -> Any:
         assert self.ids is not None
         if name == "squeeze" and len(rest) == 1:
-            axes = (axis for axis in mask.axes if axis != mask.axes[rest[0]] or self.ids.shape[axis] != 1)
-            return Mask(self, tuple(axes))
+            gone = mask.axes[rest[0]]
+            is_single = gone == EXPERTS or self.ids.shape[gone] == 1
+            return Mask(self, tuple(axis for axis in mask.axes if axis != gone)) if is_single else mask
         if not rest and (name == "where" or (name == "nonzero" and kwargs.get("as_tuple"))):
-            return self._rows(tuple(self.sorted.places[axis] for axis in mask.axes))
+            return self._rows(tuple(map(self.sorted.along, mask.axes)))
         results = {"any": HasRows(self), "sum": Count(self), "bool": mask}
         return None if rest or kwargs else results.get(name)
 
@@ -183,7 +184,8 @@ class Body(TorchFunctionMode):
             is_last = len(index) == 2 and head is ... and at == len(x.axes) - 1
             is_whole = is_last or (len(index) == at + 1 and all(basic[:-1]) and index[:-1] == (_ALL,) * at)
             if x.form == "mask" and is_whole and isinstance(index[-1], Expert):
-                return self._mask(x.ids, x.classes, x.axes[:at] + x.axes[at + 1 :])
+                axes = x.axes if index[-1].is_vector else x.axes[:at] + x.axes[at + 1 :]
+                return self._mask(x.ids, x.classes, axes)
         elif isinstance(x, Rows) and all(basic):
             spares_rows = head is ... and sum(each is not None for each in tail) < x.tensor.dim()
             return self._rows(x.tensor[index]) if spares_rows or head == _ALL else None

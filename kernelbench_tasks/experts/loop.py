@@ -29,7 +29,7 @@ def one_hot(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def turns(experts: Iterable[Any]) -> Iterator[Any]:
-    if (trace := _TRACE.get()) and isinstance(experts, OneHot) and experts.form == "list":
+    if (trace := _TRACE.get()) and isinstance(experts, OneHot) and experts.form in ("column", "list"):
         body = Body(experts.classes, experts)
     elif trace and isinstance(experts, range) and experts and experts == range(len(experts)):
         body = Body(len(experts))
@@ -38,7 +38,7 @@ def turns(experts: Iterable[Any]) -> Iterator[Any]:
         return
     inner = trace.enter_context(ExitStack())
     inner.enter_context(body)
-    yield Expert(body)
+    yield Expert(body, isinstance(experts, OneHot) and experts.form == "column")
     inner.close()
     body.is_open = False
 

@@ -12,20 +12,22 @@ from kernelbench_tasks.experts.symbols import Expert, Symbol, name_of
 
 # The place of the axis of experts among a one-hot tensor's `axes`.
 EXPERTS = -1
+_FLATTENINGS = (("flatten", []), ("squeeze", []), ("squeeze", [1]), ("squeeze", [-1]))
 
 
 @dataclass(eq=False)
 class OneHot(Symbol):
     """`one_hot(ids, classes)`, or what is derived from it. `real` computes it, if it is put to another use.
 
-    It goes from a "mask" to "counts" for each expert, to whether each is "hit", and to a "list" of those.
+    It goes from a "mask" to "counts" for each expert, to whether each is "hit", to a "column" of those, as
+    `nonzero` gives it, and to a flat "list".
     """
 
     real: Callable[[], Any]
     ids: Tensor
     classes: int
     axes: tuple[int, ...]
-    form: Literal["mask", "counts", "hit", "list"] = "mask"
+    form: Literal["mask", "counts", "hit", "column", "list"] = "mask"
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def real() -> Any:
@@ -48,8 +50,10 @@ def _derived(x: OneHot, name: str, rest: list[Any]) -> dict[str, Any] | None:
     if x.form == "counts" and name in ("gt", "greater", "ne") and rest == [0]:
         return {"form": "hit"}
     if x.form in ("counts", "hit") and name == "nonzero" and not any(rest):
+        return {"form": "column"}
+    if x.form in ("column", "list") and (name, rest) in _FLATTENINGS:
         return {"form": "list"}
-    return {} if x.form == "list" and name in ("squeeze", "flatten", "tolist") else None
+    return {} if x.form in ("column", "list") and name == "tolist" else None
 
 
 def lazy_one_hot(ids: Tensor, classes: int) -> OneHot:
@@ -81,6 +85,10 @@ class Sorted:
             self.places.insert(0, rest % size)
             rest = rest // size
         self.places.insert(0, rest)
+
+    def along(self, axis: int) -> Tensor:
+        """Each row's place along an axis of its expert's mask."""
+        return torch.zeros_like(self.order) if axis == EXPERTS else self.places[axis]
 
     def as_index(self, rows: Tensor) -> Tensor:
         """The loop never uses what a row that is not valid would index, so that may be out of range."""

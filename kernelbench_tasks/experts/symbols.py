@@ -78,8 +78,11 @@ class Local(Symbol):
         return self.body.apply(func, args, kwargs)
 
 
+@dataclass(eq=False)
 class Expert(Local):
-    """The loop's variable."""
+    """The loop's variable. A row of `nonzero` is a vector of one element, and as an index keeps an axis."""
+
+    is_vector: bool = False
 
 
 class Count(Local):

@@ -33,6 +33,13 @@ LOOPS = {
             h = x[token] @ w[e].T + w[e, :, 0]
             y.index_add_(0, token, h[:, ::2] * share[token, slot].unsqueeze(1))
     """,
+    "rows of nonzero as indices, with one expert for a token": """
+        mask = F.one_hot(ids[:, :1], len(w)).permute(2, 1, 0)
+        for e in mask.sum((1, 2)).nonzero():
+            slot, token = torch.where(mask[e].squeeze(0))
+            same = torch.where(mask[e])[2]
+            y.index_add_(0, same, F.linear(x[token], w[e[0]])[:, ::2] * share[token, slot, None])
+    """,
     "ids that name no expert": """
         ids = 2 * ids - 1
         for e in range(len(w)):

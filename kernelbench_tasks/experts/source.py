@@ -66,15 +66,21 @@ def _turns_are_independent(loop: ast.For) -> bool:
     return True
 
 
+def _is_static(call: ast.AST) -> bool:
+    """Python's `any` and NumPy's functions work on values that a trace knows."""
+    return ast.unparse(call).startswith(("any(", "np.", "numpy."))
+
+
 def _selects(loop: ast.For) -> bool:
     """Whether the body asks where a mask holds, or whether it holds anywhere. Neither can be traced."""
     calls = [node for statement in loop.body for node in ast.walk(statement) if isinstance(node, ast.Call)]
     tests = (
         node for each in _flattened(loop.body) if isinstance(each, ast.If) for node in ast.walk(each.test)
     )
-    return any(_called(node) == "any" for node in tests) or any(
+    return any(_called(node) == "any" and not _is_static(node) for node in tests) or any(
         _called(call) == "nonzero" or (_called(call), len(call.args), call.keywords) == ("where", 1, [])
         for call in calls
+        if not _is_static(call)
     )
 
 

@@ -121,3 +121,9 @@ def test_its_kernels_equal_the_loop(write, name):
 def test_a_loop_whose_turns_or_rows_interact_is_refused(write, old, new, message):
     with pytest.raises(InputError, match=rf"problem.py:\d+: .*{message}"):
         trace(write(BY_ONE_HOT.replace(old, new)))
+
+
+@pytest.mark.parametrize("test", ["any([M, K])", "len(np.nonzero([i, 0])[0])"])
+def test_a_loop_that_asks_python_or_numpy_is_traced_turn_by_turn(write, test):
+    graph = trace(write(f"import numpy as np\nfor i in range(3):\n    if {test}:\n        y[i] = i")).graph
+    assert str(graph).count("aten.select") == 2 + test.startswith("any")

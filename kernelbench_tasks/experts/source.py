@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 
 # The name by which the edited code knows the module `loop`.
 HOOKS = "__expert_loop__"
+# These give another value in each turn.
+_STATEFUL = ("next", "pop", "popleft", "popitem")
 
 
 def _called(node: ast.AST) -> str:
@@ -56,13 +58,29 @@ def _turns_are_independent(loop: ast.For) -> bool:
         part = statement.test if isinstance(statement, ast.If) else statement
         for node in ast.walk(part):
             is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
-            if is_stored and isinstance(node, ast.Attribute):
+            if _called(node) in _STATEFUL or (is_stored and isinstance(node, ast.Attribute)):
                 return False
             if is_stored and isinstance(node, ast.Subscript) and not _names(node.slice, ast.Load) & bound:
                 return False
         if _names(part, ast.Load) & own - bound:
             return False
         bound |= _names(part, ast.Store)
+    return True
+
+
+def _leaves_no_trace(loop: ast.For, function: ast.FunctionDef) -> bool:
+    """A name from before the loop keeps its value if every turn is skipped, so the rest may not read it."""
+    at = function.body.index(loop)
+    earlier = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    changed = earlier.union(*(_names(each, ast.Store) for each in function.body[:at])) & _names(
+        loop, ast.Store
+    )
+    for statement in function.body[at + 1 :]:
+        # A later loop binds its own names.
+        own = _names(statement, ast.Store) if isinstance(statement, ast.For) else set()
+        if changed & _names(statement, ast.Load) - own:
+            return False
+        changed -= _names(statement, ast.Store)
     return True
 
 
@@ -107,6 +125,7 @@ def route_loops(tree: ast.Module) -> bool:
             for loop in function.body
             if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name) and not loop.orelse
             if _selects(loop) and _is_straight(loop.body) and _turns_are_independent(loop)
+            if _leaves_no_trace(loop, function)
         ]
         for loop in loops:
             _route(loop)

@@ -115,6 +115,8 @@ def test_its_kernels_equal_the_loop(write, name):
         ("== 0", "> 0", "a branch that does more"),
         ("token.numel() == 0", "e == 2", "a skip of a certain expert"),
         ("a, b =", "x = x * 2; a, b =", "data-dependent"),
+        ("a, b =", "v = next(STEPS); a, b =", "data-dependent"),
+        ("slot, None])", "slot, None])\n        x = 2\n    y = y * x", "data-dependent"),
         ("slot, None])", "slot, None])\n    y = y + a.sum(1, True)", "after it has ended"),
     ],
 )

@@ -84,6 +84,11 @@ class Expert(Local):
 
     is_vector: bool = False
 
+    def _as_number(self, *_: Any) -> Any:
+        raise NotGrouped("its variable as a number, or as an index into a list")
+
+    __index__ = __int__ = __float__ = __format__ = __floordiv__ = __mod__ = _as_number
+
 
 class Count(Local):
     """The number of an expert's rows, or a positive multiple of it."""

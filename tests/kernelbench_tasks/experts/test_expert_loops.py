@@ -112,6 +112,8 @@ def test_its_kernels_equal_the_loop(write, name):
         ("x[token]", "x[token] / token.numel()", "this operand"),
         ("x[token]", "x[token] + y.sum()", "both reads and writes"),
         ("x[token]", "x.mul_(2)[token]", "cannot use mul_"),
+        ("w[e]", "list(w)[e]", "its variable as a number"),
+        ("w[e]", "w[e // 2]", "its variable as a number"),
         ("== 0", "> 0", "a branch that does more"),
         ("token.numel() == 0", "e == 2", "a skip of a certain expert"),
         ("a, b =", "x = x * 2; a, b =", "data-dependent"),

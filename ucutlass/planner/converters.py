@@ -4,6 +4,7 @@ Tensors and scalars arrive as values, and axes and flags unchanged. `shape` is t
 sizes. A converter that returns None, or raises Unsupported, leaves the op to PyTorch.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -199,6 +200,16 @@ def _whole(op: str) -> Converter:
     return lambda a: call(op, a["self"]) if a["self"].is_float and not a.get("decimals") else None
 
 
+def _power(x: Value, exponent: Value) -> Value:
+    """A power of integers must not pass through fp32."""
+    if x.is_float or exponent.is_float:
+        return call("pow", x, exponent)
+    if x.kind == "scalar" and x.literal == (2, 2):
+        return call("shift_left", 1, exponent)
+    require(exponent.kind == "scalar" and exponent.literal in [(n, n) for n in range(2, 5)])
+    return functools.reduce(partial(call, "mul"), [x] * int(exponent.number))
+
+
 _POINTWISE: dict[str, Converter] = {
     **dict.fromkeys(("detach", "alias", "positive", "to", "type_as", "resolve_conj", "resolve_neg"), _first),
     **dict.fromkeys(("clone", "_to_copy", "lift_fresh_copy"), _copy),
@@ -212,7 +223,9 @@ _POINTWISE: dict[str, Converter] = {
     "addcdiv": lambda a: call("add", a["self"], _scaled(call("div", a["tensor1"], a["tensor2"]), a["value"])),
     "lerp": lambda a: call("add", a["self"], call("mul", call("sub", a["end"], a["self"]), a["weight"])),
     "reciprocal": lambda a: call("div", 1, a["self"]),
-    "square": lambda a: call("pow", a["self"], 2),
+    "square": lambda a: _power(a["self"], a["self"].scalar(2)),
+    "pow": lambda a: _power(a["self"], a["exponent"]),
+    "relu": lambda a: call("relu", a["self"]) if a["self"].is_float else call("max", a["self"], 0),
     "sign": lambda a: call("sub", call("gt", a["self"], 0), call("lt", a["self"], 0)),
     "clamp": _clamp,
     "relu6": lambda a: call("hardtanh", a["self"], 0.0, 6.0),

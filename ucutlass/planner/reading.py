@@ -216,6 +216,10 @@ class GraphReader:
 
     def finished(self, node: Node, index: int, value: Value) -> Value:
         require([size.pair for size in value.shape] == [size.pair for size in self.shape(node, index)])
+        # fp32 does not hold a wide integer. Only a conversion or the count of a mask may give one from it.
+        if value.is_float and self.dtype(node, index) in ("i32", "i64"):
+            given = (tensor for each in node.all_input_nodes for tensor in results_of(each))
+            require(any(t.is_floating_point() for t in given) or function_of(node) in ("sum", "cumsum"))
         # What is written to later needs memory of its own.
         written = self.subgraph.written
         is_own = node in written or (nodes.copies(node) and node.all_input_nodes[0] in written)

@@ -180,3 +180,18 @@ def test_stages_move_the_data(name):
 def test_half_types_are_kept(name):
     source, inputs, _ = CASES[name]
     assert lower(agreed_plan(source, torch.bfloat16, **inputs).program).typed.torch_ops == ()
+
+
+@pytest.mark.parametrize(
+    ("source", "left"),
+    [
+        ("j.square(), j**3, 2 ** (31 * i - 1), j.relu()", ()),
+        ("j**i", ("aten.pow",)),
+        ("j.masked_fill(i > 1, 0.0)", ("aten.masked_fill",)),
+        ("torch.arange(0.5, 5, 1.5, dtype=torch.int64) + j[0, 0]", ("aten.arange",)),
+    ],
+)
+def test_wide_integers_do_not_pass_through_floats(source, left):
+    program = agreed_plan(f"j = (i - 1) * 987654321; {source}", i="int64 MK").program
+    assert lower(program).typed.torch_ops == left
+    assert "to_i64" not in format_program(program)

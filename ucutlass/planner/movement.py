@@ -192,6 +192,8 @@ def _pad(a: Given) -> Value:
         a.get("mode", "constant"),
         [count(a["self"], pair) for pair in a.pairs("pad")],
     )
+    # torch crops first, and wraps around what is left.
+    require(mode != "circular" or min(min(pair_of(width)) for width in widths) >= 0)
     edges = {-1 - number: pair for number, pair in enumerate(zip(widths[::2], widths[1::2], strict=True))}
     shape, tests, outside = x.shape, [], set()
     for axis, (before, after) in edges.items():

@@ -195,3 +195,7 @@ def test_wide_integers_do_not_pass_through_floats(source, left):
     program = agreed_plan(f"j = (i - 1) * 987654321; {source}", i="int64 MK").program
     assert lower(program).typed.torch_ops == left
     assert "to_i64" not in format_program(program)
+
+
+def test_a_circular_pad_that_also_crops_wraps_around_the_rest():
+    agreed_plan("F.pad(x, (3, -2), 'circular') + 1", x="BMK")

@@ -267,6 +267,12 @@ def _range(dtype: str) -> range:
     return range(2**bits) if dtype in ("bool", "u8") else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
 
 
+def wrapped(number: int, dtype: str) -> int:
+    """What an integer type holds of the number."""
+    held = _range(dtype)
+    return (number - held.start) % (held.stop - held.start) + held.start
+
+
 def _is_within(value: Value, dtype: str) -> bool:
     """Whether an integer type holds every value that it can have. A kernel computes in 64 bits."""
     if value.is_float:

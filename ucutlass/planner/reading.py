@@ -14,7 +14,7 @@ from ucutlass.language.layouts import VIEWS
 from ucutlass.language.pure_ops import PURE_OPS
 from ucutlass.language.terms import MAX_RANK
 from ucutlass.planner import layers, nodes
-from ucutlass.planner.algebra import after, call, cast, joined, require, stored
+from ucutlass.planner.algebra import after, call, cast, joined, require, stored, wrapped
 from ucutlass.planner.aten import is_pointwise, op_name
 from ucutlass.planner.converters import converter_for
 from ucutlass.planner.indexing import own_copy
@@ -244,6 +244,9 @@ class GraphReader:
             return None
         dtype = results_of(node)[0].dtype
         numbers = [bool(number) for number in numbers] if dtype == torch.bool else numbers
+        if not dtype.is_floating_point and all(type(number) is int for number in numbers):
+            # A conversion to a narrower type wraps.
+            numbers = [wrapped(number, self.dtype(node)) for number in numbers]
         convert = float if dtype.is_floating_point else int
         return convert(numbers[0]), convert(numbers[1])
 

@@ -160,6 +160,7 @@ CASES = {
         {"x": "MK", "y": "NK", "i": "int64 N"},
         3,
     ),
+    "a constant that wraps": ("torch.full((K,), -1).to(torch.uint8) + x", {"x": "MK"}, 1),
     "movedim": ("x.movedim(-1, 0).exp() + x.moveaxis((0, 1), (1, 2))", {"x": "BMK"}, 1),
     "index_put": ("x.index_put((i, i), y, accumulate=True)", {"x": "MK", "y": "N", "i": "int64 N"}, 2),
 }

@@ -16,9 +16,9 @@ from ucutlass.planner.algebra import (
     require,
     reshape,
 )
-from ucutlass.planner.counts import combined, count
+from ucutlass.planner.counts import count
 from ucutlass.planner.indexing import own_copy, picked, positions, subscript
-from ucutlass.planner.sizes import ONE, Size, volume
+from ucutlass.planner.sizes import ONE, volume
 from ucutlass.planner.values import Given, Value
 
 
@@ -87,14 +87,6 @@ def _advanced(x: Value, given: Sequence[Value | None]) -> list[Value]:
 
 def _read(a: Given, table: Value, indices: Sequence[Value]) -> Value:
     return reshape(subscript(table, indices), a["shape"])
-
-
-def repeated(x: Value, axis: int, times: int, size: Size) -> Value:
-    """Each element several times along an axis, which counts from the end and then has this size."""
-    size.rule = combined("mul", count(x, x.size(axis)), times)
-    indices = positions(x, (*x.shape[:axis], size, *x.shape[axis:][1:]))
-    indices[axis] = combined("floor_divide", indices[axis], times)
-    return subscript(x, indices)
 
 
 def picks_from_computed_rows(a: Given) -> bool:

@@ -153,15 +153,19 @@ def _repeat(a: Given) -> Value:
     )
 
 
+def repeated(x: Value, along: int, times: Value) -> Value:
+    """Each element several times along an axis, which counts from the end."""
+    shape = _replaced(x.shape, along, sized(combined("mul", count(x, x.size(along)), times)))
+    return _rearranged(
+        x, shape, lambda axis, own: combined("floor_divide", own, times) if axis == along else own
+    )
+
+
 def _repeat_interleave(a: Given) -> Value:
     """Of a weight it stays an op, which the planning of quantised products looks for. It then runs once."""
     require("self" in a and isinstance(a["repeats"], int) and a["dim"] is not None and not a["self"].constant)
     x, times, (along,) = a["self"], count(a["self"], *a.pairs("repeats")), axes_of(a["self"], a["dim"])
-    shape = _replaced(x.shape, along, sized(combined("mul", count(x, x.size(along)), times)))
-    result = _rearranged(
-        x, shape, lambda axis, own: combined("floor_divide", own, times) if axis == along else own
-    )
-    return _marked(result, "repeat_interleave", [x], along)
+    return _marked(repeated(x, along, times), "repeat_interleave", [x], along)
 
 
 def _diff(a: Given) -> Value:

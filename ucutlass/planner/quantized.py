@@ -10,6 +10,7 @@ from ucutlass.language.precisions import BLOCK_FORMATS, PRECISIONS
 from ucutlass.planner.algebra import call, cast, expand, require, reshape, scale_and_shift, transpose, view
 from ucutlass.planner.block_formats import reinterpreted, unswizzled
 from ucutlass.planner.code_values import bounds, in_nibbles, is_within
+from ucutlass.planner.counts import count
 from ucutlass.planner.dequantization import (
     FLOATS,
     WHOLE,
@@ -23,8 +24,8 @@ from ucutlass.planner.dequantization import (
 )
 from ucutlass.planner.editing import become, beside
 from ucutlass.planner.groups import Group, Grouping, within_limits
-from ucutlass.planner.lookups import repeated
 from ucutlass.planner.matmuls import matmul, with_rewrite
+from ucutlass.planner.movement import repeated
 from ucutlass.planner.sizes import ONE, Shape, Size, new_size, padded
 from ucutlass.planner.values import Coding, Unsupported, Value
 
@@ -53,7 +54,7 @@ def _for_each_row(table: Table, shape: Shape, axis: int, groups: Size) -> Value:
             long = new_size((run * entries[0], run * entries[1]))
             repeats = view(value, "repeat_interleave.self_int", replaced(value.shape, at, long), run, at)
             repeats.dense, long_enough = True, replaced(value.shape, at, shape[at])
-            repeats = repeats if value.constant else repeated(value, at, run, long)
+            repeats = repeats if value.constant else repeated(value, at, count(value, run))
             is_cut = long.pair != shape[at].pair
             value = view(repeats, "slice.Tensor", long_enough, at, 0, shape[at]) if is_cut else repeats
     return expand(value, wanted)
@@ -219,11 +220,11 @@ def keep_operands_narrow(grouping: Grouping) -> None:
 def _blocks(operand: Value, scale: Value) -> Form:
     """Each axis has a scale for every element, for each block of 128, or for all."""
     runs = []
-    for size, count in zip(operand.shape, padded(scale.shape, 2), strict=True):
+    for size, scales in zip(operand.shape, padded(scale.shape, 2), strict=True):
         blocks = tuple(-(-each // SCALED_GROUP) for each in size.pair)
-        require(count is ONE or count.pair in (size.pair, blocks))
-        size.tie(count)
-        runs.append(WHOLE if count is ONE else 1 if count.pair == size.pair else SCALED_GROUP)
+        require(scales is ONE or scales.pair in (size.pair, blocks))
+        size.tie(scales)
+        runs.append(WHOLE if scales is ONE else 1 if scales.pair == size.pair else SCALED_GROUP)
     return {"codes": Table(operand, (1, 1)), "scale": Table(scale, tuple(runs))}
 
 

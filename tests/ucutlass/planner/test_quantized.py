@@ -207,3 +207,16 @@ def test_two_narrow_operands_are_multiplied_as_they_are(planned, name):
     lowered, gemm = planned(buffers, forward, 512)
     assert (gemm.precision, [codes.group if codes else 0 for codes in gemm.codes]) == (precision, [group] * 2)
     assert (lowered.launches, lowered.typed.torch_ops) == (2 + ("corrected" in name), ())
+
+
+def test_scales_in_square_blocks_that_are_no_weight_are_repeated_by_a_kernel(write_problem):
+    forward = """blocks = w.view(len(s), 128, -1, 128).to(x.dtype) * s[:, None, :, None]
+return F.linear(x, blocks.view(w.shape))"""
+    inputs = "torch.randn(M, K).bfloat16(), torch.randn(N, K).to(torch.float8_e4m3fn), "
+    inputs += "torch.rand(N // 128, K // 128).bfloat16() / 64"
+    path = write_problem(forward, inputs=inputs, arguments="x, w, s", sizes=(8, 512, 384))
+    workload = Workload(load_problem(path))
+    lowered = plan(workload)
+    text = format_program(lowered.program)
+    assert "// 128" in text and lowered.typed.torch_ops == (), text
+    assert ladder.check(text, workload, "equivalent").ok

@@ -99,8 +99,9 @@ class CompiledGraph:
         self.eager, self.choices, self.symbols = module, choices, Symbols(module.graph)
         # By the arguments' sizes, or by the reason for which the graph stays with PyTorch.
         self.plans: dict[object, Callable[..., Any]] = {}
-        # Each plan for a range, after that range and the floats that it was made for.
+        # Each plan for a range, after that range and the floats and remainders that it was made for.
         self.ranges: list[tuple[Range, list[Any], Callable[..., Any]]] = []
+        self.tries_ranges = True
         self.placeholders = module.graph.find_nodes(op="placeholder")
         # torch.compile passes a float that may change as a tensor, and reads it back with item().
         self.numbers = [
@@ -129,15 +130,15 @@ class CompiledGraph:
     def _ranged(self, values: Sequence[Any]) -> Callable[..., Any] | None:
         if not (sizes := self.symbols.sizes(values)):
             return None
-        floats = [value for value in values if isinstance(value, float)]
+        fixed = [value for value in values if isinstance(value, float)] + self.symbols.remainders(sizes)
         for served, own, function in self.ranges:
-            if own == floats and served.holds(sizes):
+            if own == fixed and served.holds(sizes):
                 return function
-        for wanted in ranges_around(sizes) if len(self.ranges) < MAX_PLANS else ():
+        for wanted in ranges_around(sizes) if self.tries_ranges and len(self.ranges) < MAX_PLANS else ():
             with contextlib.suppress(DependsOnSizes):
-                self.ranges.append((wanted, floats, self._for_range(wanted, values)))
+                self.ranges.append((wanted, fixed, self._for_range(wanted, values)))
                 return self.ranges[-1][-1]
-        self.symbols.places = {}
+        self.tries_ranges = False
         return None
 
     def _for_range(self, wanted: Range, values: Sequence[Any]) -> Callable[..., Any]:

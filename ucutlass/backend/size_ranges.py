@@ -5,6 +5,7 @@ the symbols, and the third must confirm it.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map, tree_structure
+from torch.utils._sympy.functions import FloorDiv
 
 from ucutlass.codegen.encoding import encode_scalar
 from ucutlass.planner.sizes import size_expression
@@ -23,8 +25,10 @@ RANGE = 8
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Three traces cannot show where any other function jumps.
 _SMOOTH = ("ToFloat", "FloatTrueDiv", "IntTrueDiv", "FloatPow", "PowByNatural", "OpaqueUnaryFn_sqrt")
-# A convolution's sizes are quotients, which its stage works out itself.
+# A quotient is smooth among the sizes that leave the same remainder.
 _IN_SHAPES = (*_SMOOTH, "FloorDiv")
+# Their stages work out their own quotients, at any remainder.
+_WINDOWS = ("conv", "pool")
 
 Sizes = dict[str, int]
 
@@ -51,6 +55,15 @@ def _is_smooth(value: Any) -> bool:
     return all(type(call).__name__ in allowed for call in calls)
 
 
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _quotients(*nodes: fx.Node) -> set[sympy.Expr]:
+    tensors = (x for x in tree_leaves(list(map(example_of, nodes))) if isinstance(x, Tensor))
+    return {each for x in tensors for size in _expressions(x)[: x.dim()] for each in size.atoms(FloorDiv)}
+
+
 class Symbols:
     """The symbols of a graph from torch.compile, which passes each as an argument."""
 
@@ -66,6 +79,15 @@ class Symbols:
         values = tree_leaves([example_of(node) for node in graph.nodes])
         if not used <= self.places.keys() or not all(map(_is_smooth, values)):
             self.places = {}
+        others = (node for node in graph.nodes if not any(word in _name(node) for word in _WINDOWS))
+        found = {each for node in others for each in _quotients(node) - _quotients(*node.all_input_nodes)}
+        symbols = [self.forms[at][0] for at in self.places.values()]
+        pairs = [each.args for each in found] if self.places else []
+        self.operands = sympy.lambdify(symbols, pairs, {"FloorDiv": operator.floordiv})
+
+    def remainders(self, sizes: Sizes) -> list[int]:
+        """Of the quotients in shapes. A plan for `x[::2]` or `x.chunk(2)` at an even size fits no odd one."""
+        return [base % divisor for base, divisor in self.operands(*sizes.values())]
 
     def sizes(self, arguments: Sequence[Any]) -> Sizes:
         return {name: arguments[at] for name, at in self.places.items()}

@@ -73,6 +73,19 @@ def test_a_number_that_follows_the_sizes_is_an_expression_or_is_planned_for_each
     assert len([each for each in placed if each.program]) == plans
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: torch.cat(x.chunk(2, -1)[::-1], -1) * x, lambda x: F.pad(x[:, ::2][:, ::3], (1, 2)) * 2],
+    ids=["halves", "steps"],
+)
+def test_a_plan_for_a_quotient_serves_only_the_sizes_with_its_remainder(simulated, function):
+    assert len(placements_over(function, [(3, 24), (3, 25), (3, 48), (3, 26), (3, 36)])) < 5
+
+
+def test_a_pool_takes_any_remainder(simulated):
+    assert len(placements_over(lambda x: F.avg_pool2d(x, 2) * 2, [(3, 6, n) for n in (24, 25, 26)])) == 1
+
+
 @pytest.fixture
 def replays(monkeypatch):
     """Like a CUDA graph, a replay reads the captured addresses and fills the captured results."""

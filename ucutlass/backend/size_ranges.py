@@ -64,6 +64,18 @@ def _quotients(*nodes: fx.Node) -> set[sympy.Expr]:
     return {each for x in tensors for size in _expressions(x)[: x.dim()] for each in size.atoms(FloorDiv)}
 
 
+def _picks_by_rounding(node: fx.Node) -> bool:
+    """Nearest resampling by no whole factor. At some sizes torch's floats pick another neighbour."""
+    is_resampling = node.op == "call_function" and _name(node).startswith(("interpolate", "upsample"))
+    if not is_resampling or "linear" in (_name(node) + str(node.kwargs.get("mode", node.args[3:4]))):
+        return False
+    before, after = (_expressions(x)[: x.dim()] for x in map(example_of, (node.all_input_nodes[0], node)))
+    factors = (
+        new / old for old, new in zip(before, after, strict=False) if old.free_symbols | new.free_symbols
+    )
+    return not all(factor.is_Integer for factor in factors)
+
+
 class Symbols:
     """The symbols of a graph from torch.compile, which passes each as an argument."""
 
@@ -77,7 +89,8 @@ class Symbols:
         }
         used = {str(symbol) for form in self.forms for each in form for symbol in each.free_symbols}
         values = tree_leaves([example_of(node) for node in graph.nodes])
-        if not used <= self.places.keys() or not all(map(_is_smooth, values)):
+        jumps = any(map(_picks_by_rounding, graph.nodes))
+        if not used <= self.places.keys() or not all(map(_is_smooth, values)) or jumps:
             self.places = {}
         others = (node for node in graph.nodes if not any(word in _name(node) for word in _WINDOWS))
         found = {each for node in others for each in _quotients(node) - _quotients(*node.all_input_nodes)}

@@ -82,6 +82,13 @@ def test_a_plan_for_a_quotient_serves_only_the_sizes_with_its_remainder(simulate
     assert len(placements_over(function, [(3, 24), (3, 25), (3, 48), (3, 26), (3, 36)])) < 5
 
 
+@pytest.mark.parametrize(
+    ("how", "plans"), [(lambda x: F.interpolate(x, 46), 2), (lambda x: F.interpolate(x, None, 2), 1)]
+)
+def test_nearest_resampling_picks_pytorchs_neighbours_at_every_size(simulated, how, plans):
+    assert len(placements_over(how, [(2, 3, 24), (2, 3, 14)])) == plans
+
+
 def test_a_pool_takes_any_remainder(simulated):
     assert len(placements_over(lambda x: F.avg_pool2d(x, 2) * 2, [(3, 6, n) for n in (24, 25, 26)])) == 1
 

@@ -243,9 +243,10 @@ def _nearest(a: Given) -> Value:
             return own
         factor, old, new = a["scale_factors"] and a["scale_factors"][axis], x.size(axis), shape[axis]
         # torch works in floats, and at some sizes picks another neighbour than the exact quotient names.
-        for before, after in zip(old.pair, new.pair, strict=True):
+        lengths = zip(old.pair, new.pair, strict=True)
+        for (before, after), dtype in itertools.product(lengths, (torch.float32, torch.float64)):
             theirs = F.interpolate(
-                torch.arange(before).double()[None, None], None if factor else after, factor
+                torch.arange(before, dtype=dtype)[None, None], None if factor else after, factor
             )
             require(torch.equal(theirs.flatten().long(), torch.arange(after) * before // after))
         if factor and factor == int(factor):

@@ -200,3 +200,8 @@ def test_wide_integers_do_not_pass_through_floats(source, left):
 
 def test_a_circular_pad_that_also_crops_wraps_around_the_rest():
     agreed_plan("F.pad(x, (3, -2), 'circular') + 1", x="BMK")
+
+
+def test_nearest_resampling_stays_with_pytorch_where_fp32_picks_another_neighbour():
+    program = agreed_plan("F.interpolate(x, 46) + 1", x="BMN").program
+    assert lower(program).typed.torch_ops == ("aten.upsample_nearest1d",)

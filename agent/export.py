@@ -27,6 +27,7 @@ from ucutlass.runtime.toolchain import build_all, included
 
 # The GPU runs the first, and the emulator the other two.
 BUILT_FILES = ("kernel.so", "kernel.o", "kernel.ptx")
+OTHER_MODULE = "the module differs in more than its tensors' sizes"
 
 
 class Other(NamedTuple):
@@ -166,9 +167,7 @@ def _with_sizes(lowered: Lowered, workload: Workload, others: Sequence[Other]) -
     own = others and module_side(_interface(lowered, workload))
     for label, other, sized in others:
         if module_side(interface := _interface(other, fitted(other, sized))) != own:
-            warnings.append(
-                f"there are no kernels for {label}: the module differs in more than its tensors' sizes"
-            )
+            warnings.append(f"there are no kernels for {label}: {OTHER_MODULE}")
             continue
         lowered, plan = with_kernels_of(lowered, other, f"sizes{len(plans)}_")
         fallbacks = ", ".join(dict.fromkeys(other.typed.torch_ops)) or "nothing"

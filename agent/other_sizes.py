@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
 from agent import ladder
-from agent.export import Other
+from agent.export import OTHER_MODULE, Other
 from agent.planning import plan
 from agent.workload import Workload
 from kernelbench_tasks.problem import Problem, load_problem, parse_overrides
@@ -37,6 +40,12 @@ def _variants(
             yield " ".join(words), overrides, workload
 
 
+def _seen_in_a_call(problem: Problem) -> str:
+    """All that a model can choose a plan by."""
+    given = tree_leaves([problem.inputs("meta"), problem.model("meta").state_dict()])
+    return repr([(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in given])
+
+
 def _passing(given: Lowered, is_planned: bool, workload: Workload) -> Lowered:
     """The user's own program is kept where it fits. The planner's is made anew for these sizes."""
     if not is_planned and (kept := ladder.check(format_program(given.program), workload, "equivalent")).ok:
@@ -58,6 +67,10 @@ def other_sizes(
         raise InputError(
             f"a model serves {MAX_SIZES} sets of sizes at most", "give fewer values or workloads"
         )
+    # Of the variants that a call cannot tell apart, the one nearest to the program's own values is kept.
+    last = dict(problem.overrides)
+    variants.sort(key=lambda variant: sum(value != last[name] for name, value in variant[1].items()))
+    taken = {_seen_in_a_call(problem): last} if variants else {}
     for label, overrides, number in variants:
         try:
             loaded = load_problem(
@@ -67,6 +80,8 @@ def other_sizes(
                 overrides=overrides,
                 workload=number,
             )
+            if taken.setdefault(_seen_in_a_call(loaded), overrides) != overrides:
+                raise UcutlassError(OTHER_MODULE)
             own = Workload(
                 replace(loaded, time_limit_s=problem.time_limit_s), workload.settings, workload.hardware
             )

@@ -203,3 +203,12 @@ def test_several_values_of_a_constant_give_one_model_if_only_its_tensors_differ(
     assert gains["warnings"] == [
         "there are no kernels for --set gain=3.0: the module differs in more than its tensors' sizes"
     ]
+
+
+def test_values_that_a_call_cannot_tell_apart_get_one_plan_and_a_warning(cli, write_problem, tmp_path):
+    problem = write_problem("return x * SCALE", sizes=(8, 16, 20))
+    problem.write_text(problem.read_text().replace("N, SCALE]", "N, 1]"))
+    flags = ("--set", "SCALE=3", "--set", "M=9", "--set", "SCALE=2", "--set", "M=8", "--set", "SCALE=3")
+    said = exported(cli, problem, tmp_path / "out", *flags)
+    assert [("SCALE=2" in warning) for warning in said["warnings"]] == [True, True]
+    assert "The plan for --set SCALE=3 --set M=9 passed" in (tmp_path / "out" / "model.py").read_text()

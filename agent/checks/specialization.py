@@ -150,11 +150,11 @@ def find_specialization(typed: Typed, problems: Sequence[Problem]) -> Specializa
     lengths = {size for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) for size in leaf.shape}
     probed = {*lengths, *sizes[1].values()} - {0, 1}
     free = {n for n in probed if _holds(typed, small, *_doubled(n, arguments, inputs))}
-    # Python may branch on a length that no weight has, or take its min or max.
+    # Python may branch on a length that no weight has, or take its min, its max or a quotient.
     weighed = {length for tensor in state_of(small.model("meta")).values() for length in tensor.shape}
     for n in free & lengths - weighed:
         others = {FEW} if (far := _far_length(typed, sizes[1], n)) <= 2 * n else {FEW, far}
-        free -= {n for new in others - {n} if _misleads(typed, small, n, new)}
+        free -= {n for new in {*others, n + 1} - {n} if _misleads(typed, small, n, new)}
     above_one = {n for n in free & lengths - weighed if _misleads(typed, small, n, 1)}
 
     def is_free(value: Any) -> bool:

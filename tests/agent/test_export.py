@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from agent import ladder
+from agent.checks.specialization import find_specialization
 from agent.export import export
 from agent.planning import plan
 from agent.workload import Workload
@@ -229,3 +230,10 @@ def test_a_config_that_refers_to_itself_can_be_described():
     config = SimpleNamespace(scale=2)
     config.parent = config
     assert describe_argument(config) != describe_argument(SimpleNamespace(scale=3, parent=config))
+
+
+def test_a_length_that_a_view_divides_is_pinned(write_problem):
+    problem = write_problem("return F.pad(x[:, ::3], (1, 2))", init="del self.fc", sizes=(6, 4800, 8))
+    workload = Workload(load_problem(problem))
+    pinned = find_specialization(plan(workload).typed, [workload.problem, workload.small]).dims
+    assert 4800 in [sizes[0] for sizes in pinned.values()]

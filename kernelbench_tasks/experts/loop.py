@@ -5,7 +5,10 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from torch import nn
+
 from kernelbench_tasks.experts.body import Body
+from kernelbench_tasks.experts.modules import as_one
 from kernelbench_tasks.experts.routing import OneHot, lazy_one_hot
 from kernelbench_tasks.experts.symbols import Count, Expert, HasRows, IsExpert, Rows, Symbol
 
@@ -41,6 +44,18 @@ def turns(experts: Iterable[Any]) -> Iterator[Any]:
     yield Expert(body, isinstance(experts, OneHot) and experts.form == "column")
     inner.close()
     body.is_open = False
+
+
+def numbered(experts: Iterable[Any]) -> Iterator[Any]:
+    """In place of `enumerate`."""
+    if not (_TRACE.get() and isinstance(experts, nn.ModuleList)):
+        return enumerate(experts)
+    return ((expert, item(experts, expert)) for expert in turns(range(len(experts))))
+
+
+def item(holder: Any, index: Any) -> Any:
+    is_expert = isinstance(holder, nn.ModuleList) and isinstance(index, Expert)
+    return as_one(list(holder), index) if is_expert else holder[index]
 
 
 def length(function: Callable[[Any], int]) -> Callable[[Any], Any]:

@@ -18,9 +18,9 @@ def _called(node: ast.AST) -> str:
     return getattr(function, "attr", None) or getattr(function, "id", "")
 
 
-def _hook(name: str, argument: ast.expr) -> ast.expr:
+def _hook(name: str, *arguments: ast.expr) -> ast.expr:
     function = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
-    return ast.fix_missing_locations(ast.copy_location(ast.Call(function, [argument], []), argument))
+    return ast.fix_missing_locations(ast.copy_location(ast.Call(function, [*arguments], []), arguments[0]))
 
 
 def _is_skip(statement: ast.stmt) -> bool:
@@ -102,8 +102,26 @@ def _selects(loop: ast.For) -> bool:
     )
 
 
+class _Items(ast.NodeTransformer):
+    """A list of modules would take the loop's variable as a number."""
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        is_item = isinstance(node.ctx, ast.Load) and isinstance(node.slice, ast.Name)
+        return _hook("item", node.value, node.slice) if is_item else node
+
+
+def _enumerated(loop: ast.For) -> ast.expr | None:
+    match loop.iter:
+        case ast.Call(ast.Name("enumerate"), [modules], []):
+            return modules
+    return None
+
+
 def _route(loop: ast.For) -> None:
-    loop.iter = _hook("turns", loop.iter)
+    modules = _enumerated(loop)
+    loop.iter = _hook("numbered", modules) if modules else _hook("turns", loop.iter)
+    loop.body = list(map(_Items().visit, loop.body))
     for guard in (each for each in _flattened(loop.body) if isinstance(each, ast.If)):
         test, skips = guard.test, _is_skip(guard)
         for call in (
@@ -123,7 +141,8 @@ def route_loops(tree: ast.Module) -> bool:
         loops = [
             loop
             for loop in function.body
-            if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name) and not loop.orelse
+            if isinstance(loop, ast.For) and not loop.orelse
+            if isinstance(loop.target, ast.Name) or _enumerated(loop)
             if _selects(loop) and _is_straight(loop.body) and _turns_are_independent(loop)
             if _leaves_no_trace(loop, function)
         ]

@@ -83,13 +83,13 @@ def write(write_problem):
     return write
 
 
-def checked(problem, until):
+def checked(problem, until, products=1):
     workload = Workload(problem)
     lowered = plan(workload)
     verdict = ladder.check(format_program(lowered.program), workload, until)
     assert verdict.ok, verdict.failure
     assert lowered.typed.torch_ops == ()
-    assert [bool(stage.node.groups) for stage in lowered.typed.multiplying] == [True]
+    assert [bool(stage.node.groups) for stage in lowered.typed.multiplying] == [True] * products
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -131,3 +131,36 @@ def test_a_loop_whose_turns_or_rows_interact_is_refused(write, old, new, message
 def test_a_loop_that_asks_python_or_numpy_is_traced_turn_by_turn(write, test):
     graph = trace(write(f"import numpy as np\nfor i in range(3):\n    if {test}:\n        y[i] = i")).graph
     assert str(graph).count("aten.select") == 2 + test.startswith("any")
+
+
+MODULES = """
+layers = lambda e: (nn.Linear(in_features, out_features), {}, nn.Linear(out_features, in_features, False))
+self.experts = nn.ModuleList(nn.Sequential(*layers(e)) for e in range(4))
+"""
+LISTS = {
+    "enumerated": "for e, expert in enumerate(self.experts):\n",
+    "indexed": "for e in range(3):\n    expert = self.experts[e]\n",
+}
+
+
+def with_modules(write_problem, head, activation):
+    body = "    token, _ = torch.where(ids == e)\n    y.index_add_(0, token, expert(x[token]))\n"
+    path = write_problem(
+        f"y = torch.zeros_like(x)\n{LISTS[head]}{body}return y",
+        init=MODULES.format(activation),
+        inputs="torch.randn(M, K), torch.randint(4, (M, 2))",
+        arguments="x, ids",
+        sizes=(40, 32, 24),
+    )
+    return load_problem(path)
+
+
+@pytest.mark.parametrize("head", LISTS)
+def test_a_list_of_like_modules_is_one_module_with_stacked_weights(write_problem, head):
+    checked(with_modules(write_problem, head, "nn.LeakyReLU(0.1)"), "equivalent", products=2)
+
+
+@pytest.mark.parametrize("activation", ["nn.LeakyReLU(e / 8)", "nn.Tanh() if e else nn.Sigmoid()"])
+def test_a_list_of_unlike_modules_is_refused(write_problem, activation):
+    with pytest.raises(InputError, match=r"problem.py:\d+: .*experts that differ"):
+        trace(with_modules(write_problem, "enumerated", activation))

@@ -42,7 +42,7 @@ def as_one(experts: Sequence[nn.Module], expert: Expert) -> Callable[..., Any]:
         tensors = [[table[name] for table, name in same] for same in zip(*places, strict=True)]
         try:
             for (table, name), same in zip(places[0], tensors, strict=True):
-                table[name] = torch.stack(same)[expert]  # type: ignore[index]
+                table[name] = torch.stack(same)[expert]
             return first(*args, **kwargs)
         finally:
             for (table, name), same in zip(places[0], tensors, strict=True):

@@ -12,7 +12,12 @@ from kernelbench_tasks.experts.symbols import Expert, Symbol, name_of
 
 # The place of the axis of experts among a one-hot tensor's `axes`.
 EXPERTS = -1
-_FLATTENINGS = (("flatten", []), ("squeeze", []), ("squeeze", [1]), ("squeeze", [-1]))
+_FLATTENINGS: list[tuple[str, list[int]]] = [
+    ("flatten", []),
+    ("squeeze", []),
+    ("squeeze", [1]),
+    ("squeeze", [-1]),
+]
 
 
 @dataclass(eq=False)

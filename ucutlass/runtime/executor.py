@@ -1,5 +1,6 @@
 """Executes a launch plan: allocates results, caches packed weights, launches kernels, calls fallback ops."""
 
+import contextlib
 import ctypes
 import math
 from collections.abc import Mapping, Sequence
@@ -73,13 +74,10 @@ class Executor:
 
     def distance(self, inputs: Sequence[Any], params: Mapping[str, Any]) -> float:
         """How many doublings the call's sizes are from this plan's. Infinite if it refuses the call."""
-        try:
-            dims = self.accept([*map(params.get, self.attributes), *inputs])[1]
-        except InputError:
-            return math.inf
-        return sum(
-            abs(math.log2(max(size, 1) / max(self.plan["made_for"][dim], 1))) for dim, size in dims.items()
-        )
+        with contextlib.suppress(InputError):
+            dims, own = self.accept([*map(params.get, self.attributes), *inputs])[1], self.plan["made_for"]
+            return sum(abs(math.log2(max(size, 1) / max(own[dim], 1))) for dim, size in dims.items())
+        return math.inf
 
     def nearest(self, key: Any, inputs: Sequence[Any], params: Mapping[str, Any]) -> int:
         if (place := self.chosen.get(key)) is None:

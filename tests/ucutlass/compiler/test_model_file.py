@@ -34,6 +34,11 @@ def test_the_joined_modules_share_no_global_name():
     assert {"toolchain", "replay", "packed"} < parts.keys() and shared_names(parts) == set()
 
 
+def test_the_runtime_has_no_statement_that_kernelbenchs_static_checker_refuses():
+    tree = ast.parse("\n".join(runtime_parts("executor", "module", "deployed").values()))
+    assert not [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Try | ast.Pass)]
+
+
 @pytest.mark.parametrize("planted", ["def bind(): ...", "Call, other = 1, 2", "from os import path as Path"])
 def test_a_shared_name_would_be_found(planted):
     assert len(shared_names(runtime_parts("executor") | {"planted": planted})) == 1

@@ -15,6 +15,7 @@ from kernelbench_tasks.experts.symbols import (
     Expert,
     HasRows,
     IsExpert,
+    Local,
     Mask,
     NotGrouped,
     Rows,
@@ -28,7 +29,9 @@ _ALL = slice(None)
 _CASTS = ("to", "type_as", "float", "half", "bfloat16", "contiguous")
 _ARITHMETIC = ("radd", "rsub", "rmul", "rpow", "truediv", "rdiv", "rtruediv", "silu", "gelu")
 # The place of the argument `dim`.
-_ALONG_AN_AXIS = {"chunk": 2, "split": 2} | dict.fromkeys(("unsqueeze", "sum", "mean", "amax", "softmax"), 1)
+_ALONG_AN_AXIS = {"chunk": 2, "split": 2} | dict.fromkeys(
+    ("unsqueeze", "sum", "mean", "amax", "max", "min", "softmax"), 1
+)
 _DRAWS = ("rand", "dropout", "bernoulli", "normal", "multinomial")
 _IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "idiv")
 
@@ -85,8 +88,8 @@ class Body(TorchFunctionMode):
 
     def _checked(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, leaves = name_of(func), tree_leaves((args, kwargs))
-        symbols = [leaf for leaf in leaves if isinstance(leaf, Symbol) and not isinstance(leaf, OneHot)]
-        _require(all(each.apply == self.apply for each in symbols), "a value of another loop")
+        symbols = [leaf for leaf in leaves if isinstance(leaf, Local)]
+        _require(all(each.body is self for each in symbols), "a value of another loop")
         is_store = name in ("index_add_", "setitem") and isinstance(args[0], Tensor) and bool(symbols)
         self.read.update(map(_memory, tensors_in((args[is_store:], kwargs))))
         if is_store:
@@ -117,21 +120,24 @@ class Body(TorchFunctionMode):
             if name == "eq" and isinstance(rest[0], Tensor):
                 return self._symbolic(func, name, args[::-1], kwargs)
             if name == "eq" and type(rest[0]) is int:
-                return IsExpert(self.apply, rest[0])
-            return first if name in ("item", "getitem") else None
+                return IsExpert(self, rest[0])
+            return Expert(self) if name in ("item", "getitem") else None
         if isinstance(first, Count):
             is_test = name in ("gt", "ne", "eq") and type(rest[0]) is int and rest == [0]
-            return HasRows(self.apply, name == "eq") if is_test else first if name == "item" else None
+            return HasRows(self, name == "eq") if is_test else first if name == "item" else None
         if isinstance(first, Mask):
             return self._of_mask(first, name, rest, kwargs)
         if isinstance(first, Rows) and name in ("numel", "size"):
             is_count = first.tensor.numel() and (name, rest) in (("numel", []), ("size", [0]))
-            return Count(self.apply) if is_count else None
+            return Count(self) if is_count else None
         if isinstance(first, Rows) and name in ("matmul", "mm", "linear"):
             return self._product(name == "linear", *args, **kwargs)
         if isinstance(first, Stacked) and not any(isinstance(each, Symbol) for each in rest):
             return self._of_stacked(first.tensor, func, name, rest, kwargs)
-        if isinstance(first, Rows) and name in _ALONG_AN_AXIS:
+        is_binary = name in ("max", "min") and isinstance(
+            kwargs.get("other", (*rest, None)[0]), Tensor | Symbol
+        )
+        if isinstance(first, Rows) and name in _ALONG_AN_AXIS and not is_binary:
             axis = kwargs.get("dim", (*args[_ALONG_AN_AXIS[name] :], 0)[0])
             rank = first.tensor.dim() + (name == "unsqueeze")
             is_inner = type(axis) is int and axis % rank
@@ -139,35 +145,36 @@ class Body(TorchFunctionMode):
         return self._pointwise(func, args, kwargs) if _is_pointwise(name) else None
 
     def _rows(self, tensors: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: Rows(self.apply, tensor), tensors)
+        return tree_map_only(Tensor, lambda tensor: Rows(self, tensor), tensors)
 
     def _attribute(self, x: Rows | Stacked, name: str) -> Any:
         if name == "shape":
-            return (*[Count(self.apply)] * isinstance(x, Rows), *x.tensor.shape[1:])
+            return (*[Count(self)] * isinstance(x, Rows), *x.tensor.shape[1:])
         if name in ("T", "mT") and isinstance(x, Stacked) and x.tensor.dim() == 3:
-            return Stacked(self.apply, x.tensor.mT)
+            return Stacked(self, x.tensor.mT)
         return getattr(x.tensor, name) if name in ("dtype", "device") else None
 
     def _mask(self, ids: Tensor, classes: int | None, axes: tuple[int, ...]) -> Mask:
         if self.ids is None:
             self.ids, self.classes = ids, classes
         _require(ids is self.ids and self.experts <= (classes or self.experts), "a second routing")
-        return Mask(self.apply, axes)
+        return Mask(self, axes)
 
     def _of_mask(self, mask: Mask, name: str, rest: list[Any], kwargs: dict[str, Any]) -> Any:
         assert self.ids is not None
         if name == "squeeze" and len(rest) == 1:
-            axes = (axis for axis in mask.axes if axis != mask.axes[rest[0]] or self.ids.shape[axis] != 1)
-            return Mask(self.apply, tuple(axes))
+            gone = mask.axes[rest[0]]
+            is_single = gone == EXPERTS or self.ids.shape[gone] == 1
+            return Mask(self, tuple(axis for axis in mask.axes if axis != gone)) if is_single else mask
         if not rest and (name == "where" or (name == "nonzero" and kwargs.get("as_tuple"))):
-            return self._rows(tuple(self.sorted.places[axis] for axis in mask.axes))
-        results = {"any": HasRows(self.apply), "sum": Count(self.apply), "bool": mask}
+            return self._rows(tuple(map(self.sorted.along, mask.axes)))
+        results = {"any": HasRows(self), "sum": Count(self), "bool": mask}
         return None if rest or kwargs else results.get(name)
 
     def _of_stacked(self, x: Tensor, func: Any, name: str, rest: list[Any], kwargs: dict[str, Any]) -> Any:
         if x.dim() == 3 and (name == "t" or (name == "transpose" and {axis % 2 for axis in rest} == {0, 1})):
-            return Stacked(self.apply, x.transpose(1, 2))
-        return Stacked(self.apply, func(x, *rest, **kwargs)) if name in _CASTS else None
+            return Stacked(self, x.transpose(1, 2))
+        return Stacked(self, func(x, *rest, **kwargs)) if name in _CASTS else None
 
     def _subscript(self, x: Any, index: tuple[Any, ...]) -> Any:
         head, *tail = index
@@ -177,7 +184,8 @@ class Body(TorchFunctionMode):
             is_last = len(index) == 2 and head is ... and at == len(x.axes) - 1
             is_whole = is_last or (len(index) == at + 1 and all(basic[:-1]) and index[:-1] == (_ALL,) * at)
             if x.form == "mask" and is_whole and isinstance(index[-1], Expert):
-                return self._mask(x.ids, x.classes, x.axes[:at] + x.axes[at + 1 :])
+                axes = x.axes if index[-1].is_vector else x.axes[:at] + x.axes[at + 1 :]
+                return self._mask(x.ids, x.classes, axes)
         elif isinstance(x, Rows) and all(basic):
             spares_rows = head is ... and sum(each is not None for each in tail) < x.tensor.dim()
             return self._rows(x.tensor[index]) if spares_rows or head == _ALL else None
@@ -185,7 +193,7 @@ class Body(TorchFunctionMode):
             _require(len(x) >= self.experts, "more experts than it has weights for")
             self.has_used_count = True
             x = x if len(x) == self.experts else x[: self.experts]
-            return Stacked(self.apply, x[(_ALL, *tail)] if tail else x)
+            return Stacked(self, x[(_ALL, *tail)] if tail else x)
         elif isinstance(x, Tensor) and basic == sorted(basic) and not basic[0]:
             indices = [each for item in index[: basic.count(False)] for each in self._indices(item)]
             return self._rows(x[(*indices, *index[basic.count(False) :])])
@@ -199,7 +207,7 @@ class Body(TorchFunctionMode):
             return [self.sorted.expert]
         is_vector = isinstance(item, Rows) and item.tensor.dim() == 1
         _require(is_vector and item.tensor.dtype in (torch.int64, torch.int32), "this index")
-        return [item.tensor]
+        return [self.sorted.as_index(item.tensor)]
 
     def _product(self, is_linear: bool, x: Rows, weight: Any, bias: Any = None) -> Any:
         matrix = weight.tensor if isinstance(weight, Stacked) else weight
@@ -236,10 +244,10 @@ class Body(TorchFunctionMode):
         args, kwargs = tree_map(for_rows, (args, kwargs))
         return self._rows(func(*args, **kwargs))
 
-    def _add(self, target: Tensor, dim: int, index: Any, source: Any, alpha: float = 1) -> None:
+    def _add(self, target: Tensor, dim: int, index: Any, source: Any, alpha: float = 1) -> Tensor:
         _require(dim == 0 and isinstance(index, Rows) and isinstance(source, Rows), "index_add_ in this way")
         rows = self.sorted.where_valid(source.tensor, lambda: 0)
-        target.index_add_(0, index.tensor, rows, alpha=alpha)
+        return target.index_add_(0, self.sorted.as_index(index.tensor), rows, alpha=alpha)
 
     def _assign(self, target: Tensor, mask: Any, source: Any) -> None:
         """Two experts never share an element of the mask, so their order does not matter."""

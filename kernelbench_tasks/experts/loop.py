@@ -5,7 +5,10 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from torch import nn
+
 from kernelbench_tasks.experts.body import Body
+from kernelbench_tasks.experts.modules import as_one
 from kernelbench_tasks.experts.routing import OneHot, lazy_one_hot
 from kernelbench_tasks.experts.symbols import Count, Expert, HasRows, IsExpert, Rows, Symbol
 
@@ -29,7 +32,7 @@ def one_hot(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def turns(experts: Iterable[Any]) -> Iterator[Any]:
-    if (trace := _TRACE.get()) and isinstance(experts, OneHot) and experts.form == "list":
+    if (trace := _TRACE.get()) and isinstance(experts, OneHot) and experts.form in ("column", "list"):
         body = Body(experts.classes, experts)
     elif trace and isinstance(experts, range) and experts and experts == range(len(experts)):
         body = Body(len(experts))
@@ -38,19 +41,31 @@ def turns(experts: Iterable[Any]) -> Iterator[Any]:
         return
     inner = trace.enter_context(ExitStack())
     inner.enter_context(body)
-    yield Expert(body.apply)
+    yield Expert(body, isinstance(experts, OneHot) and experts.form == "column")
     inner.close()
     body.is_open = False
 
 
+def numbered(experts: Iterable[Any]) -> Iterator[Any]:
+    """In place of `enumerate`."""
+    if not (_TRACE.get() and isinstance(experts, nn.ModuleList)):
+        return enumerate(experts)
+    return ((expert, item(experts, expert)) for expert in turns(range(len(experts))))
+
+
+def item(holder: Any, index: Any) -> Any:
+    is_expert = isinstance(holder, nn.ModuleList) and isinstance(index, Expert)
+    return as_one(list(holder), index) if is_expert else holder[index]
+
+
 def length(function: Callable[[Any], int]) -> Callable[[Any], Any]:
-    return lambda x: Count(x.apply) if isinstance(x, Rows) else function(x)
+    return lambda x: Count(x.body) if isinstance(x, Rows) else function(x)
 
 
 def skips(condition: Any) -> Any:
     """The body does nothing for an expert without rows, so it need not be skipped."""
     if isinstance(condition, IsExpert):
-        condition.apply.__self__.skip_last(condition.number)  # type: ignore[attr-defined]
+        condition.body.skip_last(condition.number)
         return False
     return False if isinstance(condition, HasRows) and condition.negated else condition
 

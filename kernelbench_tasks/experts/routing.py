@@ -12,20 +12,38 @@ from kernelbench_tasks.experts.symbols import Expert, Symbol, name_of
 
 # The place of the axis of experts among a one-hot tensor's `axes`.
 EXPERTS = -1
+_FLATTENINGS: list[tuple[str, list[int]]] = [
+    ("flatten", []),
+    ("squeeze", []),
+    ("squeeze", [1]),
+    ("squeeze", [-1]),
+]
 
 
 @dataclass(eq=False)
 class OneHot(Symbol):
     """`one_hot(ids, classes)`, or what is derived from it. `real` computes it, if it is put to another use.
 
-    It goes from a "mask" to "counts" for each expert, to whether each is "hit", and to a "list" of those.
+    It goes from a "mask" to "counts" for each expert, to whether each is "hit", to a "column" of those, as
+    `nonzero` gives it, and to a flat "list".
     """
 
     real: Callable[[], Any]
     ids: Tensor
     classes: int
     axes: tuple[int, ...]
-    form: Literal["mask", "counts", "hit", "list"] = "mask"
+    form: Literal["mask", "counts", "hit", "column", "list"] = "mask"
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def real() -> Any:
+            given, named = tree_map_only(OneHot, lambda x: x.real(), (args, kwargs))
+            return func(*given, **named)
+
+        first, *rest = tree_leaves((args, kwargs))
+        if body := next((each.body for each in rest if isinstance(each, Expert)), None):
+            return body.apply(func, args, kwargs)
+        changes = _derived(first, name_of(func), rest) if isinstance(first, OneHot) else None
+        return real() if changes is None else replace(first, real=real, **changes)
 
 
 def _derived(x: OneHot, name: str, rest: list[Any]) -> dict[str, Any] | None:
@@ -37,26 +55,16 @@ def _derived(x: OneHot, name: str, rest: list[Any]) -> dict[str, Any] | None:
     if x.form == "counts" and name in ("gt", "greater", "ne") and rest == [0]:
         return {"form": "hit"}
     if x.form in ("counts", "hit") and name == "nonzero" and not any(rest):
+        return {"form": "column"}
+    if x.form in ("column", "list") and (name, rest) in _FLATTENINGS:
         return {"form": "list"}
-    return {} if x.form == "list" and name in ("squeeze", "flatten", "tolist") else None
-
-
-def _apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    def real() -> Any:
-        given, named = tree_map_only(OneHot, lambda x: x.real(), (args, kwargs))
-        return func(*given, **named)
-
-    first, *rest = tree_leaves((args, kwargs))
-    if expert := next((each.apply for each in rest if isinstance(each, Expert)), None):
-        return expert(func, args, kwargs)
-    changes = _derived(first, name_of(func), rest) if isinstance(first, OneHot) else None
-    return real() if changes is None else replace(first, real=real, **changes)
+    return {} if x.form in ("column", "list") and name == "tolist" else None
 
 
 def lazy_one_hot(ids: Tensor, classes: int) -> OneHot:
     ids = ids.clone()
     return OneHot(
-        _apply, lambda: torch.nn.functional.one_hot(ids, classes), ids, classes, (*range(ids.dim()), EXPERTS)
+        lambda: torch.nn.functional.one_hot(ids, classes), ids, classes, (*range(ids.dim()), EXPERTS)
     )
 
 
@@ -82,6 +90,14 @@ class Sorted:
             self.places.insert(0, rest % size)
             rest = rest // size
         self.places.insert(0, rest)
+
+    def along(self, axis: int) -> Tensor:
+        """Each row's place along an axis of its expert's mask."""
+        return torch.zeros_like(self.order) if axis == EXPERTS else self.places[axis]
+
+    def as_index(self, rows: Tensor) -> Tensor:
+        """The loop never uses what a row that is not valid would index, so that may be out of range."""
+        return rows if any(rows is place for place in self.places) else self.where_valid(rows, lambda: 0)
 
     def where_valid(self, rows: Tensor, other: Callable[[], Any]) -> Tensor:
         if self.valid is None:

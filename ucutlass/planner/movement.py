@@ -153,15 +153,19 @@ def _repeat(a: Given) -> Value:
     )
 
 
+def repeated(x: Value, along: int, times: Value) -> Value:
+    """Each element several times along an axis, which counts from the end."""
+    shape = _replaced(x.shape, along, sized(combined("mul", count(x, x.size(along)), times)))
+    return _rearranged(
+        x, shape, lambda axis, own: combined("floor_divide", own, times) if axis == along else own
+    )
+
+
 def _repeat_interleave(a: Given) -> Value:
     """Of a weight it stays an op, which the planning of quantised products looks for. It then runs once."""
     require("self" in a and isinstance(a["repeats"], int) and a["dim"] is not None and not a["self"].constant)
     x, times, (along,) = a["self"], count(a["self"], *a.pairs("repeats")), axes_of(a["self"], a["dim"])
-    shape = _replaced(x.shape, along, sized(combined("mul", count(x, x.size(along)), times)))
-    result = _rearranged(
-        x, shape, lambda axis, own: combined("floor_divide", own, times) if axis == along else own
-    )
-    return _marked(result, "repeat_interleave", [x], along)
+    return _marked(repeated(x, along, times), "repeat_interleave", [x], along)
 
 
 def _diff(a: Given) -> Value:
@@ -192,6 +196,8 @@ def _pad(a: Given) -> Value:
         a.get("mode", "constant"),
         [count(a["self"], pair) for pair in a.pairs("pad")],
     )
+    # torch crops first, and wraps around what is left.
+    require(mode != "circular" or min(min(pair_of(width)) for width in widths) >= 0)
     edges = {-1 - number: pair for number, pair in enumerate(zip(widths[::2], widths[1::2], strict=True))}
     shape, tests, outside = x.shape, [], set()
     for axis, (before, after) in edges.items():
@@ -237,9 +243,10 @@ def _nearest(a: Given) -> Value:
             return own
         factor, old, new = a["scale_factors"] and a["scale_factors"][axis], x.size(axis), shape[axis]
         # torch works in floats, and at some sizes picks another neighbour than the exact quotient names.
-        for before, after in zip(old.pair, new.pair, strict=True):
+        lengths = zip(old.pair, new.pair, strict=True)
+        for (before, after), dtype in itertools.product(lengths, (torch.float32, torch.float64)):
             theirs = F.interpolate(
-                torch.arange(before).double()[None, None], None if factor else after, factor
+                torch.arange(before, dtype=dtype)[None, None], None if factor else after, factor
             )
             require(torch.equal(theirs.flatten().long(), torch.arange(after) * before // after))
         if factor and factor == int(factor):

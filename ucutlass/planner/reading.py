@@ -14,7 +14,7 @@ from ucutlass.language.layouts import VIEWS
 from ucutlass.language.pure_ops import PURE_OPS
 from ucutlass.language.terms import MAX_RANK
 from ucutlass.planner import layers, nodes
-from ucutlass.planner.algebra import after, call, cast, joined, require, stored
+from ucutlass.planner.algebra import after, call, cast, joined, require, stored, wrapped
 from ucutlass.planner.aten import is_pointwise, op_name
 from ucutlass.planner.converters import converter_for
 from ucutlass.planner.indexing import own_copy
@@ -216,6 +216,10 @@ class GraphReader:
 
     def finished(self, node: Node, index: int, value: Value) -> Value:
         require([size.pair for size in value.shape] == [size.pair for size in self.shape(node, index)])
+        # fp32 does not hold a wide integer. Only a conversion or the count of a mask may give one from it.
+        if value.is_float and self.dtype(node, index) in ("i32", "i64"):
+            given = (tensor for each in node.all_input_nodes for tensor in results_of(each))
+            require(any(t.is_floating_point() for t in given) or function_of(node) in ("sum", "cumsum"))
         # What is written to later needs memory of its own.
         written = self.subgraph.written
         is_own = node in written or (nodes.copies(node) and node.all_input_nodes[0] in written)
@@ -240,6 +244,9 @@ class GraphReader:
             return None
         dtype = results_of(node)[0].dtype
         numbers = [bool(number) for number in numbers] if dtype == torch.bool else numbers
+        if not dtype.is_floating_point and all(type(number) is int for number in numbers):
+            # A conversion to a narrower type wraps.
+            numbers = [wrapped(number, self.dtype(node)) for number in numbers]
         convert = float if dtype.is_floating_point else int
         return convert(numbers[0]), convert(numbers[1])
 

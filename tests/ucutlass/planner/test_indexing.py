@@ -160,6 +160,7 @@ CASES = {
         {"x": "MK", "y": "NK", "i": "int64 N"},
         3,
     ),
+    "a constant that wraps": ("torch.full((K,), -1).to(torch.uint8) + x", {"x": "MK"}, 1),
     "movedim": ("x.movedim(-1, 0).exp() + x.moveaxis((0, 1), (1, 2))", {"x": "BMK"}, 1),
     "index_put": ("x.index_put((i, i), y, accumulate=True)", {"x": "MK", "y": "N", "i": "int64 N"}, 2),
 }
@@ -180,3 +181,27 @@ def test_stages_move_the_data(name):
 def test_half_types_are_kept(name):
     source, inputs, _ = CASES[name]
     assert lower(agreed_plan(source, torch.bfloat16, **inputs).program).typed.torch_ops == ()
+
+
+@pytest.mark.parametrize(
+    ("source", "left"),
+    [
+        ("j.square(), j**3, 2 ** (31 * i - 1), j.relu()", ()),
+        ("j**i", ("aten.pow",)),
+        ("j.masked_fill(i > 1, 0.0)", ("aten.masked_fill",)),
+        ("torch.arange(0.5, 5, 1.5, dtype=torch.int64) + j[0, 0]", ("aten.arange",)),
+    ],
+)
+def test_wide_integers_do_not_pass_through_floats(source, left):
+    program = agreed_plan(f"j = (i - 1) * 987654321; {source}", i="int64 MK").program
+    assert lower(program).typed.torch_ops == left
+    assert "to_i64" not in format_program(program)
+
+
+def test_a_circular_pad_that_also_crops_wraps_around_the_rest():
+    agreed_plan("F.pad(x, (3, -2), 'circular') + 1", x="BMK")
+
+
+def test_nearest_resampling_stays_with_pytorch_where_fp32_picks_another_neighbour():
+    program = agreed_plan("F.interpolate(x, 46) + 1", x="BMN").program
+    assert lower(program).typed.torch_ops == ("aten.upsample_nearest1d",)

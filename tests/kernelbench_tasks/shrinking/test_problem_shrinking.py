@@ -217,3 +217,11 @@ def test_a_recurrent_layer_costs_a_product_in_each_step_and_shrinks_as_a_deep_mo
     products = 512 * 10 * 4 * 256 * (128 + 3 * 256)
     assert shapes_of(trace(problem)).work == pytest.approx(products, rel=0.05)
     assert shapes_of(trace(shrink(problem))).work < products / 10
+
+
+def test_a_deep_model_whose_channels_cannot_shrink_gets_small_images(make):
+    blocks = "*(layer for _ in range(int(11.0)) for layer in (nn.Conv2d(c, c, 1), *[nn.ReLU()] * int(3e1)))"
+    stuck = "".join(f"nn.Conv2d(int({a}.0), {b}, 1), " for a, b in ((3, 512), (512, 384), (384, 256)))
+    layers = f"c = int(256.0); self.convs = nn.Sequential({stuck}{blocks})"
+    small = shrink(make("", layers, "self.convs(x)", "torch.rand(4, 3, 96, 96)", "8, 8"))
+    assert small.inputs()[0].shape == (2, 3, 40, 40)

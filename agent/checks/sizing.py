@@ -32,6 +32,11 @@ class Path(NamedTuple):
     extent: Shape
     beyond: int
 
+    @property
+    def in_kernel(self) -> tuple[str, str]:
+        """The same for all the stages that share a kernel."""
+        return self.kernel, self.name
+
     def is_taken(self, sizes: Sizes) -> bool:
         return volume(self.extent, sizes) > self.beyond
 
@@ -48,8 +53,8 @@ def paths_of(lowered: Lowered, full: Sizes) -> list[Path]:
 
 def missed(paths: Sequence[Path], sizes: Sizes) -> list[Path]:
     """The paths that a run at these sizes misses. It is enough if one of a kernel's stages takes a path."""
-    taken = {(path.kernel, path.name) for path in paths if path.is_taken(sizes)}
-    return [path for path in paths if (path.kernel, path.name) not in taken]
+    taken = {path.in_kernel for path in paths if path.is_taken(sizes)}
+    return [path for path in paths if path.in_kernel not in taken]
 
 
 def cost(lowered: Lowered, sizes: Sizes) -> int:
@@ -92,8 +97,8 @@ class _Descent:
         for change in changes:
             sizes = self.sizes | change
             known = [p for p in self.paths if all(d in sizes or isinstance(d, int) for d in p.extent)]
-            others = {(p.kernel, p.name) for p in self.paths if p not in known}
-            lost = (p for p in missed(known, sizes) if (p.kernel, p.name) not in others)
+            others = {p.in_kernel for p in self.paths if p not in known}
+            lost = (p for p in missed(known, sizes) if p.in_kernel not in others)
             if any(size >= self.sizes[dim] for dim, size in change.items()) or any(lost):
                 continue
             if (fitting := all_sizes(self.lowered, sizes)) is None:

@@ -39,9 +39,9 @@ from kernelbench_tasks.problem import Problem
 from kernelbench_tasks.process.worker import run_in_worker
 from kernelbench_tasks.shrinking.shrink import shrink
 from ucutlass.codegen.template import EMULATED_SMS
-from ucutlass.compiler.lowering import Lowered, headers
+from ucutlass.compiler.lowering import Lowered, headers, lower
 from ucutlass.emulator import Emulator
-from ucutlass.errors import InputError
+from ucutlass.errors import InputError, ProgramError
 from ucutlass.language import ir
 from ucutlass.language.kinds.conv import ConvStage
 from ucutlass.language.precisions import PRECISIONS
@@ -49,6 +49,8 @@ from ucutlass.planner.nodes import is_round_trip
 from ucutlass.reference.interpreter import execute, simulate
 from ucutlass.runtime.devices import EmulatedDevice, open_device
 from ucutlass.runtime.executor import Executor
+from ucutlass.runtime.plan import code_lines
+from ucutlass.transforms.regions import repeats, split
 
 # A worker's time grows with its launches, each of which has a limit of its own in the emulator.
 TIME_LIMIT_S, TIME_PER_LAUNCH_S = 300, 10
@@ -246,22 +248,54 @@ def _against_interpreter(lowered: Lowered, trials: Sequence[Trial], wanted: Sequ
     return found
 
 
-def _run_missed_paths(lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> list[sizing.Path]:
-    """Runs the program without its problem, at sizes that take the paths `left`. Returns any still missed."""
+def _run_alone(lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> Iterator[Mapping[str, int]]:
+    """Runs a program without its problem, at sizes that take the paths `left`. Yields those of each run."""
     for _ in range(MOST_FURTHER_RUNS):
         sizes = left and sizing.sizes_for(lowered, left)
         if not sizes or (rest := sizing.missed(left, sizes)) == left:
-            break
+            return
         try:
             trial = uniform_trial(lowered, sizes)
             trial = trial if workload.bounded else varied(trial, workload.settings.seed)
             wanted = _interpreted(lowered, trial)
         except (RuntimeError, IndexError, ValueError, InputError):
             # An op that is left to PyTorch needs the problem's own values, such as its indices.
-            break
+            return
         _against_interpreter(lowered, [trial], [wanted])
         left = rest
+        yield sizes
+
+
+def _run_missed_paths(lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> list[sizing.Path]:
+    """Returns the paths that are still missed.
+
+    A long program runs region by region: as a whole it is costly, and magnifies a last bit beyond any limit.
+    """
+    regions, budget = split(lowered.typed) if left else [], MOST_FURTHER_RUNS * sizing.MOST_COST
+    kernels = {tuple(code_lines(code)): name for name, code in lowered.sources.items()}
+    for region, *_ in repeats(regions):
+        if budget <= 0 or not left:
+            break
+        try:
+            part = lower(region.program) if len(regions) > 1 else lowered
+        except ProgramError:
+            continue
+        # A region numbers its kernels anew, and some of them may not be the whole program's.
+        names = {own: kernels.get(tuple(code_lines(code)), "") for own, code in part.sources.items()}
+        paths = [path._replace(kernel=names[path.kernel]) for path in _full_size_paths(part) or ()]
+        wanted = {path.in_kernel for path in left}
+        for sizes in _run_alone(part, workload, [path for path in paths if path.in_kernel in wanted]):
+            taken = {path.in_kernel for path in paths if path.is_taken(sizes)}
+            left = [path for path in left if path.in_kernel not in taken]
+            budget -= sizing.cost(part, sizes)
     return left
+
+
+def _full_size_paths(lowered: Lowered) -> list[sizing.Path] | None:
+    """None if the program does not run on shapes alone."""
+    full = dict(lowered.program.dims)
+    sizes = all_sizes(lowered, {dim: full[dim] for dim in given_dims(lowered)})
+    return sizing.paths_of(lowered, sizes) if sizes else None
 
 
 def _with_note(verdict: Verdict, left: Sequence[sizing.Path]) -> Verdict:
@@ -277,12 +311,11 @@ def check(verdict: Verdict, workload: Workload | None) -> Verdict:
     if workload is None and lowered.typed.torch_ops:
         message = "a program that leaves ops to PyTorch runs only beside its problem"
         raise InputError(message, "give --problem")
-    full = dict(lowered.program.dims)
-    if not (whole := all_sizes(lowered, {dim: full[dim] for dim in given_dims(lowered)})) and workload:
+    if (paths := _full_size_paths(lowered)) is None and workload:
         return _against_problem(verdict, lowered, workload, workload.small).warn(
             "the program does not run on shapes alone, so the emulator's sizes may miss paths of its kernels"
         )
-    needed = sizing.paths_of(lowered, whole) if whole else []
+    needed = paths or []
     wanted = sizing.sizes_for(lowered, needed)
     if workload is None:
         sizes = wanted or small_sizes(lowered, {})

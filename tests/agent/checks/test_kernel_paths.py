@@ -72,10 +72,15 @@ def test_a_fault_in_a_convolutions_second_pass_over_channels_is_found(write_prob
 
 @pytest.mark.kernel
 @pytest.mark.wide
-def test_a_fault_that_the_problems_constants_do_not_reach_is_found_or_named(write_problem, monkeypatch):
+@pytest.mark.parametrize("layers", [0, 4])
+def test_a_fault_that_the_problems_constants_do_not_reach_is_found_or_named(
+    write_problem, monkeypatch, layers
+):
     # Two constants set the row's length, so neither follows a request for it.
-    path = write_problem("return x.sum(1)", inputs="torch.rand(M, K * N)", sizes=(64, 1024, 1000))
+    forward = "h = x.sum(1)\n" + "h = h + h.cumsum(0).flip(0).cumsum(0).flip(0) / 512\n" * layers + "return h"
+    path = write_problem(forward, inputs="torch.rand(M, K * N)", sizes=(64, 1024, 1000))
     workload = Workload(load_problem(path))
+    assert (len(workload.regions) > 1) == bool(layers)
     text = format_program(plan(workload).program)
     plant(
         monkeypatch, "map.cuh", "first += Config::kUnroll * kLanes", "first += 2 * Config::kUnroll * kLanes"

@@ -9,7 +9,7 @@ from agent.export import write_files
 from agent.llm.client import Client
 from agent.loop import strategies
 from agent.loop.dialogue import Dialogue, Stop
-from agent.planning import no_stage_verdict
+from agent.planning import no_stage_verdict, steering_bound
 from agent.records import Step
 from agent.records.logfile import to_json
 from agent.records.runlog import REPORT, RESULT, choose_folder, open_run
@@ -95,6 +95,7 @@ def _plan(search: Search) -> Lowered | None:
     except Unplannable as error:
         verdict = Verdict("", failure=Failure.of("legal", error))
     else:
+        search.bound = steering_bound(search.workload, planned)
         if planned.configs:
             return planned
         verdict = no_stage_verdict(planned)

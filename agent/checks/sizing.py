@@ -97,7 +97,7 @@ class _Descent:
         for change in changes:
             sizes = self.sizes | change
             known = [p for p in self.paths if all(d in sizes or isinstance(d, int) for d in p.extent)]
-            others = {p.in_kernel for p in self.paths if p not in known}
+            others = {p.in_kernel for p in set(self.paths).difference(known)}
             lost = (p for p in missed(known, sizes) if p.in_kernel not in others)
             if any(size >= self.sizes[dim] for dim, size in change.items()) or any(lost):
                 continue

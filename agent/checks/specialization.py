@@ -149,7 +149,12 @@ def find_specialization(typed: Typed, problems: Sequence[Problem]) -> Specializa
     sizes = [bind_signature(typed.program, each.model("meta"), each.inputs("meta")) for each in problems]
     lengths = {size for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) for size in leaf.shape}
     probed = {*lengths, *sizes[1].values()} - {0, 1}
-    free = {n for n in probed if _holds(typed, small, *_doubled(n, arguments, inputs))}
+    # A deep model has many sizes that no argument or input shows. Doubling any of them is the same probe.
+    leaves = tree_leaves(tree_map_only(torch.Size, list, list(arguments)))
+    shown = probed & {*lengths, *(leaf for leaf in leaves if type(leaf) is int)}
+    free = {n for n in shown if _holds(typed, small, *_doubled(n, arguments, inputs))}
+    if probed - shown and _holds(typed, small, arguments, inputs):
+        free |= probed - shown
     # Python may branch on a length that no weight has, or take its min, its max or a quotient.
     weighed = {length for tensor in state_of(small.model("meta")).values() for length in tensor.shape}
     for n in free & lengths - weighed:

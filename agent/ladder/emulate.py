@@ -37,7 +37,7 @@ from kernelbench_tasks.evaluation.trials import (
 )
 from kernelbench_tasks.problem import Problem
 from kernelbench_tasks.process.worker import run_in_worker
-from kernelbench_tasks.shrinking.shrink import shrink
+from kernelbench_tasks.shrinking.shrink import VERY_DEEP, shrink
 from ucutlass.codegen.template import EMULATED_SMS
 from ucutlass.compiler.lowering import Lowered, headers, lower
 from ucutlass.emulator import Emulator
@@ -316,14 +316,15 @@ def check(verdict: Verdict, workload: Workload | None) -> Verdict:
             "the program does not run on shapes alone, so the emulator's sizes may miss paths of its kernels"
         )
     needed = paths or []
-    wanted = sizing.sizes_for(lowered, needed)
     if workload is None:
-        sizes = wanted or small_sizes(lowered, {})
+        sizes = sizing.sizes_for(lowered, needed) or small_sizes(lowered, {})
         trials = _trials(uniform_trial(lowered, sizes), lowered, 0)
         signed = _against_interpreter(lowered, trials, [_interpreted(lowered, trial) for trial in trials])[1]
         verdict = replace(verdict, relative_error=signed.error, reference=signed.reference)
         return _with_note(verdict, sizing.missed(needed, sizes))
-    small = _shrunken(lowered, workload, wanted)
+    # A very deep model shrinks in one way only, whatever sizes are wanted.
+    is_deep = len(lowered.typed.multiplying) > VERY_DEEP
+    small = workload.small if is_deep else _shrunken(lowered, workload, sizing.sizes_for(lowered, needed))
     for tried in itertools.chain([small], _with_longer_sums(lowered, workload, small)):
         try:
             verdict, small = _against_problem(verdict, lowered, workload, tried), tried

@@ -33,12 +33,12 @@ _SLOW_WORK = 4 * 10**9
 # A deep model, of more than _SHALLOW matmuls, aims for this many multiply-adds, and elements in a tensor.
 _DEEP_WORK = 3 * 10**8
 _DEEP_TENSOR = 1 << 13
-_SHALLOW, _VERY_DEEP = 3, 10
+_SHALLOW, VERY_DEEP = 3, 10
 _MATMUL_COUNTS = {
     "scaled_dot_product_attention": 2,
     **dict.fromkeys((*MATMULS, "conv", "conv_transpose"), 1),
     # There is one in each step.
-    **dict.fromkeys(GATES, _VERY_DEEP + 1),
+    **dict.fromkeys(GATES, VERY_DEEP + 1),
 }
 # These take the size of their result as an argument.
 _SIZED = {"slice", "narrow", "split", "split_with_sizes", "expand", "arange", "zeros", "ones", "full"}
@@ -280,7 +280,7 @@ def _deep(prober: Prober, wanted: Mapping[Axis, int], matmuls: int) -> _Search:
 
     A very deep model is slow to trace, so it gets a single search.
     """
-    if matmuls > _VERY_DEEP:
+    if matmuls > VERY_DEEP:
         return _Search(prober, _SMALLEST_SIZE, _DEEP_TENSOR, {})
     best = _Search(prober, _SMALL_SIZE, _TARGET_TENSOR, wanted)
     for elements in (_DEEP_TENSOR, _DEEP_TENSOR // 8):
@@ -295,7 +295,7 @@ def _search(prober: Prober, wanted: Mapping[Axis, int], matmuls: int) -> tuple[S
     if not any(step.op.startswith("conv") for step in prober.full.steps):
         return best.sizes, best.small
     weights = prober.problem.model("meta").state_dict()
-    if matmuls > _VERY_DEEP:
+    if matmuls > VERY_DEEP:
         best.shrink_images(weights)
     sizes = best.sizes | _few_images(prober, best, weights)
     return sizes, prober.trace_at(sizes) or best.small

@@ -24,7 +24,7 @@ from ucutlass.language.parser import parse
 from ucutlass.language.printer import format_program
 from ucutlass.planner.nodes import DTYPE_NAMES
 from ucutlass.planner.plan import Plan, plan_graph
-from ucutlass.reference.dropout import held_masks
+from ucutlass.reference.draws import held_draws
 from ucutlass.reference.float64 import in_float64
 from ucutlass.reference.interpreter import execute
 
@@ -129,7 +129,7 @@ def agreed_plan(
         for is_ours in (False, True):
             own = copy.deepcopy(module).double()
             tensors = [t.to(torch.float64 if t.is_floating_point() else t.dtype, copy=True) for t in given]
-            with held_masks(1), in_float64():
+            with held_draws(1), in_float64():
                 results = execute(typed, tensors, own.state_dict()) if is_ours else own(*tensors)
             sides.append([*tree_leaves(results), *own.buffers(), *tensors])
         torch.testing.assert_close(*sides, rtol=1e-7, atol=1e-7, equal_nan=True, msg=(text + "{}").format)

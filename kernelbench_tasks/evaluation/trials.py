@@ -19,7 +19,7 @@ from kernelbench_tasks.problem import SEED, Problem, user_code
 from ucutlass.errors import InputError
 from ucutlass.planner.aten import Intercept
 from ucutlass.reference.blocks import is_real
-from ucutlass.reference.dropout import held_masks
+from ucutlass.reference.draws import held_draws
 from ucutlass.reference.float64 import in_float64
 
 # What a call overwrites: attributes by their paths, and inputs by their numbers.
@@ -172,8 +172,9 @@ def fresh_inputs(trial: Trial, exact: bool = False) -> list[Any]:
 
 
 def call(model: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
-    """Seeded, so that a dropout draws the same mask on both sides, whether it is ours or PyTorch's."""
-    with held_masks(SEED), torch.no_grad():
+    """Seeded, so that both sides draw the same masks and numbers, whether in our kernels or in PyTorch."""
+    device = next((leaf.device for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)), None)
+    with held_draws(SEED, device), torch.no_grad():
         return tree_leaves(model(*inputs))
 
 

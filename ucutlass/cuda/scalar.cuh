@@ -93,8 +93,12 @@ __device__ __forceinline__ int64_t shift_right(int64_t x, int64_t count) {
   return x >> (uint64_t(count) < 64 ? count : 63);
 }
 
-// Whether a dropout keeps an element, by the top 24 bits of Philox2x32-10's first word.
-__device__ __forceinline__ bool keeps(int64_t seed, int64_t counter, float p) {
+struct RandomWords {
+  uint32_t left, right;
+};
+
+// Philox2x32-10. The seed's upper half offsets the counter's.
+__device__ __forceinline__ RandomWords philox(int64_t seed, int64_t counter) {
   uint32_t key = seed, left = counter, right = (counter >> 32) + (seed >> 32);
 #pragma unroll
   for (int round = 0; round < 10; ++round, key += 0x9E3779B9u) {
@@ -102,7 +106,16 @@ __device__ __forceinline__ bool keeps(int64_t seed, int64_t counter, float p) {
     left = uint32_t(product >> 32) ^ key ^ right;
     right = product;
   }
-  return float(left >> 8) >= p * 16777216.f;
+  return {left, right};
+}
+
+// Whether a dropout keeps an element.
+__device__ __forceinline__ bool keeps(int64_t seed, int64_t counter, float p) {
+  return float(philox(seed, counter).left >> 8) >= p * 16777216.f;
+}
+
+__device__ __forceinline__ float draw_uniform(int64_t seed, int64_t counter) {
+  return float(philox(seed, counter).left >> 8) * 0x1p-24f;
 }
 
 // Division is a subroutine, which the usual divisors of an index do not need.
@@ -228,6 +241,15 @@ __device__ __forceinline__ float wave(float x, float phase) {
   float const r = min_nan(max_nan(less_pi(near, k - phase), -kReach), kReach);
   float const sine = r * polynomial(r * r, 1.f, -0.166666602f, 0.00833307954f, -0.000198104124f, 2.60725243e-6f);
   return __float2int_rn(k) & 1 ? -sine : sine;
+}
+
+// Box and Muller's transform, whose tails end at 6.76. A float near 1 has lost the low bits of the word, so the
+// logarithm gets them from its complement.
+__device__ __forceinline__ float draw_normal(int64_t seed, int64_t counter) {
+  RandomWords const words = philox(seed, counter);
+  float const unit = (float(words.left) + 0.5f) * 0x1p-32f, excess = (float(~words.left) + 0.5f) * -0x1p-32f;
+  float const angle = float(int32_t(words.right)) * (3.14159265f * 0x1p-31f);
+  return square_root(-2.f * logarithm(unit, excess)) * wave(angle, 0.5f);
 }
 
 }  // namespace ucutlass

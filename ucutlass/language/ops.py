@@ -35,7 +35,7 @@ class Op(Function):
     It `gives` a float, a bool, an int, or the `same` kind as its operands, so that integers stay integers.
     One that gives `bits` takes no floats. A keyword `dtype` names a type in torch.
     `flops` counts instructions, roughly. `aten` lists the traced ops that are exactly this one, besides its
-    own name. torch has no `keeps`, which reference/dropout.py defines.
+    own name. One that `draws` takes a seed and an element's number, and reference/draws.py defines it.
     """
 
     name: str
@@ -46,6 +46,7 @@ class Op(Function):
     infix: str = ""
     aten: tuple[str, ...] = ()
     keywords: tuple[tuple[str, str], ...] = ()
+    draws: bool = False
 
     @property
     def positional(self) -> bool:
@@ -62,8 +63,11 @@ ROUNDINGS = {"f16": "to_f16", "bf16": "to_bf16"}
 INTEGER_CASTS = {"i8": "char", "u8": "byte", "i16": "short", "i32": "int", "i64": "long"}
 # Of integers, these give 0 where the divisor is 0.
 DIVISIONS = ("floor_divide", "remainder", "fmod")
-# A seed for `keeps` is drawn below this.
+# The seed of an op that draws is itself drawn below this.
 SEEDS = 2**62
+# The aten ops that `draw_uniform` and `draw_normal` stand for.
+UNIFORM_DRAWS = ("rand", "rand_like", "uniform", "uniform_")
+NORMAL_DRAWS = ("randn", "randn_like", "normal_", "normal_functional")
 # Of bools alone, these give a bool.
 KEEPING_BOOL = ("min", "max", "where", "triu", "tril", "and", "or", "xor", "not")
 
@@ -139,7 +143,9 @@ _TABLE = (
     Op("elu", F + "elu", "x > 0.f ? x : alpha * exp_minus_one(x)", 13, constants=(("alpha", 1.0),)),
     Op("selu", "selu", "1.05070099f * (x > 0.f ? x : 1.67326324f * exp_minus_one(x))", 14),
     *(Op(name, name, f"x {sign} y", 1, "bool", operands=2, decides=2) for name, sign in COMPARISONS.items()),
-    Op("keeps", "", "keeps(x, y, p)", 28, "bool", operands=2, constants=(("p", 0.5),)),
+    Op("keeps", "", "keeps(x, y, p)", 28, "bool", operands=2, constants=(("p", 0.5),), draws=True),
+    Op("draw_uniform", "", "draw_uniform(x, y)", 28, operands=2, draws=True),
+    Op("draw_normal", "", "draw_normal(x, y)", 72, operands=2, draws=True),
     Op("checked", "clone", "x", 0, "bits"),
     Op("where", "where", "x ? y : z", 1, "same", operands=3, decides=1),
     Op("triu", "triu", "column - row >= diagonal ? x : 0", 2, "same", constants=DIAGONAL, literal=True),

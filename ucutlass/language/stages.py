@@ -172,7 +172,7 @@ class Typed:
 
     @property
     def torch_ops(self) -> tuple[str, ...]:
-        """Drawing the seed of a dropout is none of the model's work."""
+        """Drawing the seed of a dropout or of other random numbers is none of the model's work."""
         ops = (op for op in self.fallbacks if (op.function, op.args[:1]) != ("randint", (ir.Number(SEEDS),)))
         return tuple(f"aten.{op.function}" for op in ops)
 

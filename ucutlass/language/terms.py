@@ -110,7 +110,7 @@ class Term:
     @property
     def is_integral(self) -> bool:
         """Whether it works on integers, and not on its operands made floats."""
-        if self.op not in OPS or OPS[self.op].gives == "float":
+        if self.op not in OPS or (OPS[self.op].gives == "float" and not OPS[self.op].draws):
             return False
         return all(arg.kind != "float" for arg in self.operands[self.op == "where" :])
 
@@ -281,6 +281,8 @@ class TermBuilder:
         """A dimension is a float, except beside a position, in a subscript and in an op on integers."""
         args = tuple(self.term(arg, in_subscript) for arg in call.args)
         gives = OPS[call.op].gives if call.op in OPS else "float"
+        if call.op in OPS and OPS[call.op].draws:
+            return (*map(_as_integer, args[:2]), *args[2:])
         values = [arg for arg in args[call.op == "where" :] if arg.op != "scalar"]
         is_counting = gives in ("int", "bits") or call.op in DIVISIONS or any(x.has_position for x in values)
         are_integers = gives != "float" and is_counting and all(arg.kind != "float" for arg in values)
@@ -375,11 +377,12 @@ class TermBuilder:
         if op.positional and len(shape) < 2:
             raise ProgramError(f"{term.op} needs a matrix, not {show(shape)}", "give it two axes", term.span)
         kinds = {arg.kind for arg in term.operands[term.op == "where" :]}
-        if op.gives == "bits" and "float" in kinds:
+        if (op.gives == "bits" or (op.draws and op.gives == "float")) and "float" in kinds:
             raise ProgramError(f"{term.op} takes integers", "convert a float with to_i64", term.span)
         if op.gives == "bool" or (kinds == {"bool"} and term.op in KEEPING_BOOL):
             return replace(term, shape=shape, kind="bool")
-        return replace(term, shape=shape, kind="int" if term.is_integral or op.gives == "int" else "float")
+        is_integer = op.gives == "int" or (term.is_integral and op.gives != "float")
+        return replace(term, shape=shape, kind="int" if is_integer else "float")
 
     def _reduction(self, term: Term) -> Term:
         assert term.reduction

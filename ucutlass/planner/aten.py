@@ -66,7 +66,8 @@ def written_arguments(op: Any) -> list[str]:
 
 def out_of_place(op: Any) -> Any:
     """The op that returns an in-place op's result in new memory, or None if there is none."""
-    packet = getattr(torch.ops.aten, op_name(op).removesuffix("_"), None)
+    name = "normal_functional" if op_name(op) == "normal_" else op_name(op).removesuffix("_")
+    packet = getattr(torch.ops.aten, name, None)
     return getattr(packet, op._overloadname, None)
 
 

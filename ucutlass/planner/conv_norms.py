@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
+from ucutlass.language.ops import OPS
 from ucutlass.language.reductions import FUNCTIONS, REDUCTIONS
 from ucutlass.planner.algebra import Operand, call, reduce, reshape, scale_and_shift
 from ucutlass.planner.conv_chains import (
@@ -144,10 +145,10 @@ def _is_applied_by_convolutions(grouping: Grouping, x: Value, statistics: Set[Va
 
 
 def _needs_a_map(grouping: Grouping, after: Set[Value]) -> bool:
-    """Only a map numbers elements for a dropout, or pools windows that overlap. It reads a stored result."""
+    """Only a map numbers elements for a draw, or pools windows that overlap. It reads a stored result."""
     pools = (user for each in after for user in grouping.users[each] if user.kind == "pool")
-    has_dropout = any(arg.op == "keeps" for each in after for arg in each.args)
-    return has_dropout or not all(is_tiling(each.geometry) for each in pools)
+    has_draw = any(arg.op in OPS and OPS[arg.op].draws for each in after for arg in each.args)
+    return has_draw or not all(is_tiling(each.geometry) for each in pools)
 
 
 def _pays_twice(conv: Value, chain: Sequence[Value]) -> bool:

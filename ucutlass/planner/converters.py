@@ -34,7 +34,7 @@ from ucutlass.planner.algebra import (
 )
 from ucutlass.planner.attention import scaled_dot_product
 from ucutlass.planner.convolutions import CONVOLUTION_CONVERTERS
-from ucutlass.planner.dropout import dropout
+from ucutlass.planner.draws import DRAWS
 from ucutlass.planner.layers import LAYERS, Arguments, log_sigmoid, norm
 from ucutlass.planner.logits import scores
 from ucutlass.planner.lookups import LOOKUPS, gather, picks_from_computed_rows
@@ -214,8 +214,6 @@ _POINTWISE: dict[str, Converter] = {
     **dict.fromkeys(("detach", "alias", "positive", "to", "type_as", "resolve_conj", "resolve_neg"), _first),
     **dict.fromkeys(("clone", "_to_copy", "lift_fresh_copy"), _copy),
     "contiguous": lambda a: a["self"] if a["self"].dense else _copy(a),
-    "dropout": dropout,
-    "feature_dropout": partial(dropout, masked_axes=2),
     "add": lambda a: call("add", a["self"], _scaled(a["other"], a["alpha"])),
     "sub": lambda a: call("sub", a["self"], _scaled(a["other"], a["alpha"])),
     "rsub": lambda a: call("sub", a["other"], _scaled(a["self"], a["alpha"])),
@@ -318,6 +316,7 @@ _CONVERTERS = (
     | LOOKUPS
     | SORTS
     | RECURRENCES
+    | DRAWS
 )
 _ALIASES = {alias: op.name for op in OPS.values() for alias in op.aten}
 

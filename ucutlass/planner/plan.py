@@ -33,6 +33,10 @@ LIVE_DROPOUT = (
     "dropout in training is fused. torch's generator gives one seed for each, but the draws are not "
     "PyTorch's, so the checks gave the model the same masks (--eval removes it)"
 )
+OUR_DRAWS = (
+    "forward's random numbers are drawn in the kernels. torch's generator gives one seed for each tensor, "
+    "but the draws are not PyTorch's, so the checks gave the model the same numbers"
+)
 LEFT_DROPOUT = "a dropout in training stays with PyTorch (--eval removes it)"
 
 
@@ -284,6 +288,8 @@ def plan_subgraph(subgraph: Subgraph, plain: Set[str] = frozenset()) -> Plan:
     origins |= {new: origins[new] | origins.pop(old) for old, new in renamed.items()}
     are_left = {node.name in writer.reader.left for node in subgraph.nodes if drops(node)}
     warnings = tuple(LEFT_DROPOUT if is_left else LIVE_DROPOUT for is_left in sorted(are_left))
+    if any(member.op in ("draw_uniform", "draw_normal") for member in members):
+        warnings += (OUR_DRAWS,)
     return Plan(program, tuple(rewrites), warnings, origins, writer.reader.left)
 
 

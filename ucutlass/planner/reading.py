@@ -39,7 +39,7 @@ _SCALAR_TYPES = ("Tensor", "number", "float")
 
 
 class GraphReader:
-    """`effects` are the values that overwrite memory, and `left` names the nodes that PyTorch runs."""
+    """`effects` overwrite memory or move the generator on. `left` names the nodes that PyTorch runs."""
 
     def __init__(self, subgraph: Subgraph) -> None:
         self.clock = Clock()
@@ -52,7 +52,7 @@ class GraphReader:
         self.last_store: Value | None = None
         given = {}
         for node in (*self.sources, *subgraph.nodes):
-            self.clock.origin = node.name
+            self.clock.origin, self.clock.seeds = node.name, []
             if node in self.sources:
                 self.values[node] = given[node] = self.input(node)
             elif node.target is operator.getitem:
@@ -211,6 +211,8 @@ class GraphReader:
             given = converter(self.arguments(node))
             require(given is not None)
             results = [self.finished(node, *each) for each in enumerate(tree_leaves(given))]
+            # Later seeds depend on this one, even if nothing reads what it draws.
+            self.effects += self.clock.seeds
             return results if isinstance(node.meta["val"], list | tuple) else results[0]
         return None
 

@@ -55,6 +55,8 @@ class Clock:
         self.serials = itertools.count()
         # The name of the node that is being read.
         self.origin = ""
+        # The seeds of that node's draws.
+        self.seeds: list[Value] = []
 
 
 @dataclass(eq=False)

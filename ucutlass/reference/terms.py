@@ -12,7 +12,7 @@ from ucutlass.codegen.template import Rounding
 from ucutlass.language.ops import DIVISIONS, INDEX, OPS, POSITION, STORES
 from ucutlass.language.reductions import REDUCTIONS
 from ucutlass.language.terms import Term, reachable
-from ucutlass.reference.dropout import keeps
+from ucutlass.reference.draws import DRAWS
 from ucutlass.reference.subscripts import gather, positions, scatter
 from ucutlass.runtime.plan import evaluate
 
@@ -41,9 +41,9 @@ def reduce_along(term: Term, operands: list[torch.Tensor], axes: Sequence[int]) 
 
 def _pointwise(term: Term, values: dict[Term, torch.Tensor], floats: torch.dtype) -> torch.Tensor:
     op = OPS[term.op]
-    if term.op == "keeps":
-        seed, counter, p = (values[arg] for arg in term.args)
-        return keeps(seed, counter, float(p))
+    if op.draws:
+        seed, counter, *others = (values[arg] for arg in term.args)
+        return DRAWS[term.op](seed, counter, *map(float, others))
     function: Any = functools.reduce(getattr, op.torch.split("."), torch)
     operands = [values[x] if term.is_integral else values[x].to(floats) for x in term.operands]
     if term.op in DIVISIONS and term.is_integral:

@@ -220,3 +220,14 @@ def test_bad_arguments_are_refused_with_the_fix():
 def test_the_back_end_imports_no_other_package_of_ours():
     code = "import sys, ucutlass.backend; print({'agent', 'sol', 'kernelbench_tasks'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_compiled_model_draws_what_eager_draws_from_the_same_seed(device):
+    model = Model(lambda layer, x: layer(x) + torch.randn_like(x) * F.dropout(torch.rand_like(x))).to(device)
+    x, results = torch.randn(5, 24, device=device), []
+    for each in (model, compiled(model)):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            results.append(each(x))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert any("random numbers" in note for each in ucutlass.placements() for note in each.notes)

@@ -23,7 +23,7 @@ from ucutlass.language.kinds.gemm import GemmStage
 from ucutlass.language.ops import COMPARISONS, INTEGER_CASTS, OPS
 from ucutlass.language.terms import reachable
 from ucutlass.language.types import infer_types
-from ucutlass.reference.dropout import keeps
+from ucutlass.reference.draws import draw_normal, draw_uniform, keeps
 from ucutlass.reference.interpreter import simulate
 from ucutlass.runtime.devices import open_device
 from ucutlass.runtime.plan import Source, evaluate
@@ -93,6 +93,14 @@ EVERY_OP = {
     "shift_left": ("shift_left(3, to_i8(x))", lambda x: 3 << x.char().long()),
     "shift_right": ("shift_right(-99, to_i8(x))", lambda x: -99 >> x.char().long()),
     "keeps": ("keeps(77, to_i64(x), 0.4)", lambda x: keeps(torch.tensor(77), x.long(), 0.4)),
+    "draw_uniform": (
+        "draw_uniform(77, to_i64(x * 99))",
+        lambda x: draw_uniform(torch.tensor(77), x.float() * 99),
+    ),
+    "draw_normal": (
+        "draw_normal(77, to_i64(x * 99))",
+        lambda x: draw_normal(torch.tensor(77), x.float() * 99),
+    ),
     "checked": ("checked(to_i16(x))", torch.Tensor.short),
     "where": ("where(gt(x, 1), x, 3)", lambda x: torch.where(x > 1, x, 3)),
     "triu": ("triu(x, 3)", lambda x: x[None].triu(3)[0]),

@@ -10,7 +10,7 @@ from ucutlass.language.kinds.gemm import GemmStage
 from ucutlass.language.kinds.map import MapStage
 from ucutlass.language.printer import format_program
 from ucutlass.language.types import infer_types
-from ucutlass.planner.plan import LEFT_DROPOUT, LIVE_DROPOUT
+from ucutlass.planner.plan import LEFT_DROPOUT, LIVE_DROPOUT, OUR_DRAWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -266,6 +266,31 @@ def test_some_live_dropouts_stay_with_pytorch_with_a_warning(source):
 def test_live_dropout_is_fused_and_agrees_under_the_same_masks(source):
     plan = agreed_plan(source, **QKV)
     assert plan.warnings == (LIVE_DROPOUT,) and not infer_types(plan.program).torch_ops
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [
+        ("q + torch.randn_like(q) * q.exp(), torch.rand(q.shape)", torch.float32),
+        ("torch.randn_like(q.transpose(1, 2)), torch.randn(1, q.shape[-1], 1, 3)", torch.float32),
+        ("q * torch.rand(()) + torch.randn(1) + torch.randn(q.shape[-1])", torch.float32),
+        ("(q @ k.mT + torch.randn_like(q @ k.mT)).softmax(-1) @ v", torch.float32),
+        ("q @ torch.randn(q.shape[-1], 8), q * (torch.rand(q.shape[0], 1, 1, 1) < 0.8)", torch.float32),
+        ("unread = torch.rand(3), F.dropout(q, 0.5); q + torch.randn_like(q)", torch.float32),
+        ("torch.empty_like(q).normal_(1, 0.5) * q + q.new_empty(q.shape).uniform_(-2, 3)", torch.float32),
+        ("z = torch.randn_like(q); z[0] = 1; z.flatten(1) * 2, z.flip(-1)", torch.float32),
+        ("q - (-torch.rand_like(q).log()).log(), torch.randn_like(q, dtype=torch.float32)", torch.bfloat16),
+    ],
+)
+def test_random_numbers_are_drawn_in_stages_and_agree_under_the_same_draws(source, dtype):
+    plan = agreed_plan(source, dtype, **QKV)
+    assert OUR_DRAWS in plan.warnings and not infer_types(plan.program).torch_ops
+
+
+@pytest.mark.parametrize("source", ["q.normal_() * 2", "q + torch.randn(1, dtype=torch.float64).float()"])
+def test_a_draw_into_an_input_or_in_float64_stays_with_pytorch(source):
+    plan = agreed_plan(source, **QKV)
+    assert not plan.warnings and infer_types(plan.program).torch_ops
 
 
 @pytest.mark.parametrize("options", ["", "is_causal=True", "m", "m[:, :, :1]"])

@@ -88,6 +88,14 @@ CLOSED_FORMS = {
     "shift_right": ("shift_right(to_i64(it), 1)", lambda x: int(x) >> 1),
     # Philox2x32-10 gives 0xff1dae59 for the key 0 and the counter 0, which is 0.9965 of the range.
     "keeps": ("keeps(0, to_i64(it) * 0, 0.996) + 2 * keeps(0, to_i64(it) * 0, 0.997)", lambda x: 1),
+    "draw_uniform": ("draw_uniform(0, to_i64(it) * 0)", lambda x: 0xFF1DAE / 2**24),
+    # Its second word is 0x6cd10df2.
+    "draw_normal": (
+        "draw_normal(0, to_i64(it) * 0)",
+        lambda x: (
+            math.sqrt(-2 * math.log((0xFF1DAE59 + 0.5) / 2**32)) * math.cos(math.tau * 0x6CD10DF2 / 2**32)
+        ),
+    ),
     "checked": ("checked(to_i64(it))", int),
     "where": ("where(it - 0.75, it, 9)", lambda x: 9 if x == 0.75 else x),
     # The points rise down one column, and the third is -0.25.

@@ -1,6 +1,6 @@
 """The work in a traced problem: FLOPs by kind of unit, and the fewest bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 from sol.work.demand import demand
 from sol.work.rules import UNKNOWN, rule_for, share_read, share_written, written_bytes
 from sol.work.structure import Floor, Remainder, least_work, remaining_work
-from sol.work.values import Value, dataflow, describe
+from sol.work.values import Dataflow, Value, dataflow, describe
+from sol.work.widening import narrow_products
 
 _STORAGE = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 _FP8 = {torch.float8_e4m3fn, torch.float8_e5m2}
@@ -38,7 +39,7 @@ class OpWork:
 class Work:
     """The ops that the outputs depend on, and the traffic of a kernel that fused them all.
 
-    `storage` is the narrowest type that the matmuls, or else the operands, are kept in.
+    `storage` is the narrowest type that the matmuls, or else the operands, are kept in or widened from.
     """
 
     ops: tuple[OpWork, ...]
@@ -83,7 +84,7 @@ class Work:
 
 def count_work(graph: ExportedProgram) -> Work:
     flow = dataflow(graph)
-    used = demand(flow, _read_as_written, whole_writes=True)
+    used = shares_used(flow)
     live = [value for value in flow.values if value.kind == "op" and used[value]]
     stored = [value for value in flow.values if value.stored]
     ops = tuple(_op_work(value) for value in live)
@@ -92,11 +93,16 @@ def count_work(graph: ExportedProgram) -> Work:
         ops=ops,
         read_bytes=round(sum(value.bytes * used[value] for value in stored)),
         written_bytes=written_bytes(flow, share_written),
-        storage=_storage(matmuls or stored),
+        storage=_storage(matmuls or stored, narrow_products(flow.values, matmuls)),
         unread=tuple(value.name for value in stored if value.kind == "input" and not used[value]),
         floor=least_work(flow),
         remainder=remaining_work(flow, live),
     )
+
+
+def shares_used(flow: Dataflow) -> dict[Value, float]:
+    """The share of each value that the ops as written read."""
+    return demand(flow, _read_as_written, whole_writes=True)
 
 
 def call_work(
@@ -120,13 +126,13 @@ def _op_work(value: Value) -> OpWork:
     return OpWork(value.name, value.op, value.shape, flops.matrix, flops.vector, traffic, counted)
 
 
-def _storage(values: list[Value]) -> str:
+def _storage(values: list[Value], widened: Set[str] = frozenset()) -> str:
     types = {tensor.dtype for value in values for tensor in value.tensors}
     read = {operand.tensors[0].dtype for value in values for operand in value.operands}
     if torch.float4_e2m1fn_x2 in read:
         return "nvfp4"
-    if (types | read) & _FP8:
+    if (types | read) & _FP8 or "fp8" in widened:
         return "fp8"
-    if any(value.op == "int_mm" for value in values):
+    if any(value.op == "int_mm" for value in values) or "int8" in widened:
         return "int8"
-    return next((name for dtype, name in _STORAGE.items() if dtype in types), "fp32")
+    return next((name for dtype, name in _STORAGE.items() if dtype in types or name in widened), "fp32")

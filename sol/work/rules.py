@@ -108,6 +108,7 @@ def _only(name: str) -> Reads:
 
 _FREE = _per_result(0)
 
+SCALINGS = ("mul", "multiply", "div", "divide", "true_divide")
 GATHERS = "embedding index index_select gather take take_along_dim nll_loss nll_loss_nd"
 
 # A transcendental function counts as one operation, so a vector count is a low one.
@@ -190,6 +191,7 @@ _ROWS: tuple[tuple[str, Rule], ...] = (
     ("triu tril", Rule(_FREE, _triangle, linear=True)),
     ("diag trace", Rule(_FREE, _diagonal, linear=True)),
     ("copy", Rule(_FREE, _only("src"), linear=True)),
+    ("normal uniform", Rule(_FREE, lambda value, operand: float(operand is not value.args.get("self")))),
     ("type_as", Rule(_FREE, _only("self"), linear=True)),
     (
         "zeros ones full empty eye arange linspace rand randn randint scalar_tensor fill zero zeros_like "

@@ -11,14 +11,22 @@ from dataclasses import dataclass, replace
 
 from sol.work import indexing, matmuls
 from sol.work.demand import demand, share_of_piece
-from sol.work.rules import GATHERS, UNKNOWN, rule_for, share_read, uses_stored_statistics, written_bytes
+from sol.work.repeats import distinct_share, find_repeats
+from sol.work.rules import (
+    GATHERS,
+    SCALINGS,
+    UNKNOWN,
+    rule_for,
+    share_read,
+    uses_stored_statistics,
+    written_bytes,
+)
 from sol.work.values import Dataflow, Value
 
 # The triangle of a product of two triangular matrices takes a sixth of the dense work: a third of the half.
 _TRIANGULAR_FACTORS = 1 / 3
 _JOINS = ("cat", "concat", "stack", "pad", "constant_pad_nd")
 _ELEMENT_GATHERS = ("gather", "take", "nll_loss")
-_SCALINGS = ("mul", "multiply", "div", "divide", "true_divide")
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class _Structure:
         self._certain = certain
         self._facts: dict[Value, _Facts] = {}
         self._found: dict[str, list[str]] = defaultdict(list)
+        self._repeats = find_repeats(flow.values)
+        self._cut_by_columns = _cut_by_columns(flow)
         for value in flow.values:
             self._facts[value] = _facts(value, self._facts, certain)
             if value.in_place and self._facts[value].from_input:
@@ -93,6 +103,7 @@ class _Structure:
         savings = {
             "only a part of the result is used (a slice, triangle or mask)": used,
             "the result is only summed, averaged or cut to a triangle": summed,
+            "an operand is broadcast or repeated": distinct_share(value, self._repeats),
             **_savings(value, self._facts, self._certain),
         }
         if count.least_matrix is not None and not self._certain:
@@ -112,6 +123,8 @@ class _Structure:
             return share * _least_read(user, operand, self._facts)
         if user.op.startswith(_ELEMENT_GATHERS) and not operand.root.stored:
             # One element of each row, such as a label's log-probability, is made from the whole row.
+            return share
+        if user in self._cut_by_columns and operand is not user.args["input"]:
             return share
         # Part of a product needs one factor whole. Only of a layer is that known to be the weights.
         varying = sum(self._facts[other].from_input for other in user.operands)
@@ -146,6 +159,15 @@ def remaining_work(flow: Dataflow, ops: Sequence[Value]) -> Remainder:
     structure = _Structure(flow, certain=True)
     shares = tuple((structure.matrix_share(op), structure.vector_share(op)) for op in ops)
     return Remainder(shares, structure.input_bytes + structure.weight_bytes, structure.causes)
+
+
+def _cut_by_columns(flow: Dataflow) -> set[Value]:
+    """The linear layers of which only ranges of columns are read. Each column has weights of its own."""
+    layers = {v for v in flow.values if v.op == "linear" and len(v.args["weight"].shape) == 2}
+    for user in flow.values:
+        if not (user.part and user.part[0] == len(user.operands[0].shape) - 1):
+            layers.difference_update(user.operands)
+    return layers.difference(flow.outputs)
 
 
 def _some(names: list[str]) -> str:
@@ -256,7 +278,7 @@ def _is_masking(value: Value, facts: dict[Value, _Facts]) -> bool:
         mask = value.args.get("mask") or value.args["condition"]
         # A test of the very values that it selects among is an activation, and needs them all.
         return not set(mask.operands) & set(value.operands)
-    if value.op not in ("add", *_SCALINGS) or len(value.shape) < 2:
+    if value.op not in ("add", *SCALINGS) or len(value.shape) < 2:
         return False
     return any(
         operand.shape[-2:] == value.shape[-2:]
@@ -274,7 +296,7 @@ def _varies(value: Value, facts: dict[Value, _Facts]) -> bool:
 
 
 def _is_linear(user: Value, operand: Value) -> bool:
-    if user.op in _SCALINGS:
+    if user.op in SCALINGS:
         # Scaling by a number, a row or a column can move across a product; by a whole matrix it cannot.
         whole = [other for other in user.operands if other.numel == user.numel]
         return whole == [operand] and (operand is user.operands[0] or user.op.startswith("mul"))

@@ -1,0 +1,58 @@
+"""Finds products whose operands were only widened, so that tensor cores can take them as they were."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from sol.work import matmuls
+from sol.work.repeats import Repeats, find_repeats
+from sol.work.rules import SCALINGS, rule_for
+from sol.work.values import Value
+
+_CODES = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8", torch.int8: "int8"}
+_HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+# Each element of their result is an element of their first operand.
+_MOVES = (
+    "to to_copy type_as clone contiguous reshape reshape_as flatten flip roll repeat tile repeat_interleave "
+    "embedding index index_select gather pad constant_pad_nd"
+)
+
+
+def narrow_products(values: Sequence[Value], products: Iterable[Value]) -> set[str]:
+    """The types of 16 bits or fewer that some of the `products` can run in."""
+    repeats, held = find_repeats(values), dict[Value, str]()
+    for value in values:
+        held[value] = _held_by(value, held, repeats)
+    return {_common({held[x] for x in _factors(product)}) for product in products} - {""}
+
+
+def _factors(product: Value) -> list[Value]:
+    if "query" in product.args:
+        return [product.args[name] for name in ("query", "key", "value")]
+    return matmuls.factors(product) if rule_for(product).matmul else product.operands
+
+
+def _common(types: set[str]) -> str:
+    """Either half type holds any code."""
+    halves = types.difference(_CODES.values())
+    return next(iter(types)) if len(types) == 1 else "" if len(halves) > 1 else next(iter(halves), "bf16")
+
+
+def _held_by(value: Value, held: Mapping[Value, str], repeats: Repeats) -> str:
+    """The narrow type that holds the value, apart from scales that can be applied to the product's sums."""
+    dtype, operands = value.tensors[0].dtype, value.operands
+    if dtype in _CODES:
+        return _CODES[dtype]
+    is_view = value.kind == "view" and value.base is not None and value.base.tensors[0].dtype == dtype
+    is_scaling = value.op in SCALINGS and not value.args.get("rounding_mode")
+    inherited = ""
+    if is_view or value.op in _MOVES.split() or (is_scaling and len(operands) == 1):
+        inherited = held[operands[0]]
+    elif is_scaling:
+        # Codes have a scale for each row or block.
+        whole = [x for x in operands if x.numel == value.numel and math.prod(repeats[x]) == 1] or operands[:1]
+        is_numerator = whole[0] is operands[0] or value.op.startswith("mul")
+        if len(whole) == 1 and is_numerator and held[whole[0]] in _CODES.values():
+            inherited = held[whole[0]]
+    return inherited if inherited in _CODES.values() else _HALVES.get(dtype, inherited)

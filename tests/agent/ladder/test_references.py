@@ -10,6 +10,7 @@ from agent import ladder
 from agent.checks.verdict import AGAINST_EAGER
 from agent.ladder.gpu import job_for
 from agent.planning import plan
+from agent.settings import Settings
 from agent.workload import Workload
 from kernelbench_tasks.evaluation.compare import Tolerance, is_no_worse
 from kernelbench_tasks.evaluation.evaluate import check_at_full_size
@@ -170,3 +171,20 @@ def test_the_noise_of_a_sum_that_cancels_is_held_to_eagers_noise():
     exact, predicted, eager = (torch.tensor([x, -x], dtype=torch.float64) for x in (1e-17, 2e-9, 3e-8))
     assert held_to_best(1.2 * -eager, predicted, eager, exact, TOLERANCE).passes
     assert not held_to_best(30 * eager, predicted, eager, exact, TOLERANCE).passes
+
+
+@pytest.mark.wide
+@pytest.mark.kernel
+@pytest.mark.parametrize(("precision", "kind"), [("tf32", "tolerance"), ("bf16x3", None)])
+def test_a_difference_from_eager_in_tf32_fails_and_asks_for_a_more_exact_plan(write_problem, precision, kind):
+    forward = "return torch.softmax(self.conv(x) + (x[:, :1] > 0.5) * -1e9, 1)"
+    path = write_problem(forward, "self.conv = nn.Conv2d(16, 16, 3, padding=1)", "torch.rand(2, 16, 12, 12)")
+    workload = Workload(load_problem(path), Settings("a100-sxm", precision))
+    right = ladder.check(format_program(plan(workload).program), workload, "compile")
+    sources = {
+        name: s._replace(code=s.code.replace(".scale;", ".scale * 1.05f;"))
+        for name, s in right.lowered.builds.items()
+    }
+    planted = replace(right, lowered=replace(right.lowered, builds=sources))
+    failure = ladder.advance(planted, workload, "emulate").failure
+    assert "against eager" in failure.message and failure.kind == kind

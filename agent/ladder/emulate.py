@@ -31,6 +31,7 @@ from kernelbench_tasks.evaluation.trials import (
     both_references,
     call,
     fresh_inputs,
+    is_chaotic,
     load_state,
     own_trial,
     varied,
@@ -56,6 +57,7 @@ from ucutlass.transforms.regions import repeats, split
 TIME_LIMIT_S, TIME_PER_LAUNCH_S = 300, 10
 MOST_NAMED = 3
 MOST_FURTHER_RUNS = 2
+IS_NOISE = "PyTorch's own result changes with the last bits of the weights"
 _EMULATING = {"UCUTLASS_EMULATE": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -253,22 +255,40 @@ def _against_interpreter(lowered: Lowered, trials: Sequence[Trial], wanted: Sequ
     return found
 
 
+def _run_at(lowered: Lowered, workload: Workload, sizes: Mapping[str, int]) -> Distance | None:
+    """Runs a program without its problem. None if an op left to PyTorch needs the problem's own values."""
+    try:
+        trial = uniform_trial(lowered, sizes)
+        trial = trial if workload.bounded else varied(trial, workload.settings.seed)
+        wanted = _interpreted(lowered, trial)
+    except (RuntimeError, IndexError, ValueError, InputError):
+        return None
+    return _against_interpreter(lowered, [trial], [wanted])[0]
+
+
 def _run_alone(lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> Iterator[Mapping[str, int]]:
-    """Runs a program without its problem, at sizes that take the paths `left`. Yields those of each run."""
+    """Runs a program at sizes that take the paths `left`, and yields those of each run."""
     for _ in range(MOST_FURTHER_RUNS):
         sizes = left and sizing.sizes_for(lowered, left)
-        if not sizes or (rest := sizing.missed(left, sizes)) == left:
+        if not sizes or (rest := sizing.missed(left, sizes)) == left or not _run_at(lowered, workload, sizes):
             return
-        try:
-            trial = uniform_trial(lowered, sizes)
-            trial = trial if workload.bounded else varied(trial, workload.settings.seed)
-            wanted = _interpreted(lowered, trial)
-        except (RuntimeError, IndexError, ValueError, InputError):
-            # An op that is left to PyTorch needs the problem's own values, such as its indices.
-            return
-        _against_interpreter(lowered, [trial], [wanted])
         left = rest
         yield sizes
+
+
+def _regions(lowered: Lowered) -> Iterator[tuple[Lowered, dict[str, str]]]:
+    """Each distinct region that can stand alone, and the whole program's names for its kernels.
+
+    A kernel that the whole program lacks gets an empty name.
+    """
+    regions = split(lowered.typed)
+    kernels = {tuple(code_lines(code)): name for name, code in lowered.sources.items()}
+    for region, *_ in repeats(regions):
+        try:
+            part = lower(region.program) if len(regions) > 1 else lowered
+        except ProgramError:
+            continue
+        yield part, {own: kernels.get(tuple(code_lines(code)), "") for own, code in part.sources.items()}
 
 
 def _run_missed_paths(lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> list[sizing.Path]:
@@ -276,24 +296,40 @@ def _run_missed_paths(lowered: Lowered, workload: Workload, left: list[sizing.Pa
 
     A long program runs region by region: as a whole it is costly, and magnifies a last bit beyond any limit.
     """
-    regions, budget = split(lowered.typed) if left else [], MOST_FURTHER_RUNS * sizing.MOST_COST
-    kernels = {tuple(code_lines(code)): name for name, code in lowered.sources.items()}
-    for region, *_ in repeats(regions):
-        if budget <= 0 or not left:
-            break
-        try:
-            part = lower(region.program) if len(regions) > 1 else lowered
-        except ProgramError:
-            continue
-        # A region numbers its kernels anew, and some of them may not be the whole program's.
-        names = {own: kernels.get(tuple(code_lines(code)), "") for own, code in part.sources.items()}
+    budget = MOST_FURTHER_RUNS * sizing.MOST_COST
+    for part, names in _regions(lowered) if left else ():
         paths = [path._replace(kernel=names[path.kernel]) for path in _full_size_paths(part) or ()]
         wanted = {path.in_kernel for path in left}
         for sizes in _run_alone(part, workload, [path for path in paths if path.in_kernel in wanted]):
             taken = {path.in_kernel for path in paths if path.is_taken(sizes)}
             left = [path for path in left if path.in_kernel not in taken]
             budget -= sizing.cost(part, sizes)
+        if budget <= 0 or not left:
+            break
     return left
+
+
+def _by_regions(verdict: Verdict, lowered: Lowered, workload: Workload) -> Verdict:
+    """For a model whose result is noise. Each kernel must meet a tight limit in some region."""
+    unchecked, found, left = {each.kernel for each in lowered.scheduled}, [], []
+    for part, names in _regions(lowered):
+        paths = _full_size_paths(part) or []
+        sizes = sizing.sizes_for(part, paths)
+        if sizes and (distance := _run_at(part, workload, sizes)) and distance.is_tight:
+            unchecked -= set(names.values())
+            found.append(distance)
+            left += sizing.missed(paths, sizes)
+    if unchecked:
+        raise WrongResult(f"{IS_NOISE}, and no region bounds the error of {', '.join(sorted(unchecked))}")
+    worst = references.worst(found)
+    source = export_source(lowered, workload)
+    verdict = replace(
+        verdict, model_source=source, relative_error=worst.error, reference=worst.reference, allclose=False
+    )
+    note = (
+        f"{IS_NOISE}, so the kernels were compared with the program region by region, and not with the model"
+    )
+    return _with_note(verdict.warn(note), left)
 
 
 def _full_size_paths(lowered: Lowered) -> list[sizing.Path] | None:
@@ -334,7 +370,11 @@ def check(verdict: Verdict, workload: Workload | None) -> Verdict:
         try:
             verdict, small = _against_problem(verdict, lowered, workload, tried), tried
             break
-        except InexactResult as error:
+        except WrongResult as error:
+            if len(split(lowered.typed)) > 1 and is_chaotic(tried, workload.settings.seed):
+                return _by_regions(verdict, lowered, workload)
+            if not isinstance(error, InexactResult):
+                raise
             inexact = error
     else:
         raise inexact

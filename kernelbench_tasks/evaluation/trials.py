@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernelbench_tasks.evaluation.compare import relative_error
 from kernelbench_tasks.evaluation.eager import AsOnGpu, Decisions
+from kernelbench_tasks.evaluation.references import MOST_ROUNDING
 from kernelbench_tasks.problem import SEED, Problem, user_code
 from ucutlass.errors import InputError
 from ucutlass.planner.aten import Intercept
@@ -209,6 +211,20 @@ def both_references(
     eager = run(load_state(models[0], trial), fresh_inputs(trial), AsOnGpu(tf32), decisions)
     wide = load_state(widened(models[1]), trial)
     return eager, run(wide, fresh_inputs(trial, exact=True), in_float64(), Intercept(decisions.replay))
+
+
+def is_chaotic(small: Problem, seed: int) -> bool:
+    """Whether the last bits of fp32 weights decide the result, as behind batch norms of two like samples."""
+    own, generator = own_trial(small, seed), torch.Generator().manual_seed(SEED)
+
+    def nudge(weight: Tensor) -> Tensor:
+        if weight.dtype != torch.float32:
+            return weight
+        return weight.nextafter(weight * 2 * torch.randint(2, weight.shape, generator=generator))
+
+    other = replace(own, state={name: nudge(weight) for name, weight in own.state.items()})
+    first, second = (run_reference(small, small.model(), trial) for trial in (own, other))
+    return relative_error(first, second) > MOST_ROUNDING
 
 
 @lru_cache(maxsize=16)

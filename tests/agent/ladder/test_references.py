@@ -17,6 +17,7 @@ from kernelbench_tasks.evaluation.full_size import WrongResult
 from kernelbench_tasks.evaluation.references import held_to_best
 from kernelbench_tasks.evaluation.trials import both_references, own_trial
 from kernelbench_tasks.problem import load_problem
+from ucutlass.compiler.lowering import headers
 from ucutlass.language.printer import format_program
 
 TOLERANCE = Tolerance(1e-4, 1e-4)
@@ -170,3 +171,22 @@ def test_the_noise_of_a_sum_that_cancels_is_held_to_eagers_noise():
     exact, predicted, eager = (torch.tensor([x, -x], dtype=torch.float64) for x in (1e-17, 2e-9, 3e-8))
     assert held_to_best(1.2 * -eager, predicted, eager, exact, TOLERANCE).passes
     assert not held_to_best(30 * eager, predicted, eager, exact, TOLERANCE).passes
+
+
+@pytest.mark.wide
+@pytest.mark.kernel
+def test_a_model_whose_result_is_noise_is_checked_by_regions_and_a_fault_still_shows(
+    write_problem, monkeypatch
+):
+    layer = "h = torch.sin(self.w * (h + h.cumsum(1).flip(1).cumsum(1).flip(1) / 512))\n"
+    init = "self.w = nn.Parameter(torch.rand(in_features) + 40)"
+    workload = Workload(load_problem(write_problem(f"h = x\n{layer * 5}return h", init, sizes=(24, 72, 8))))
+    text = format_program(plan(workload).program)
+    right = ladder.check(text, workload, "emulate")
+    assert (right.failure, right.allclose) == (None, False) and right.relative_error < 1e-4
+    assert any("region by region" in warning for warning in right.warnings)
+    sound = "return __float2int_rn(k) & 1 ? -sine : sine;"
+    assert headers()["scalar.cuh"].count(sound) == 1
+    faulty = headers()["scalar.cuh"].replace(sound, sound.replace("-sine", "-1.01f * sine"))
+    monkeypatch.setitem(headers(), "scalar.cuh", faulty)
+    assert "relative error" in ladder.check(text, workload, "emulate").failure.message

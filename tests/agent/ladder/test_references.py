@@ -10,7 +10,6 @@ from agent import ladder
 from agent.checks.verdict import AGAINST_EAGER
 from agent.ladder.gpu import job_for
 from agent.planning import plan
-from agent.settings import Settings
 from agent.workload import Workload
 from kernelbench_tasks.evaluation.compare import Tolerance, is_no_worse
 from kernelbench_tasks.evaluation.evaluate import check_at_full_size
@@ -18,6 +17,7 @@ from kernelbench_tasks.evaluation.full_size import WrongResult
 from kernelbench_tasks.evaluation.references import held_to_best
 from kernelbench_tasks.evaluation.trials import both_references, own_trial
 from kernelbench_tasks.problem import load_problem
+from ucutlass.compiler.lowering import headers
 from ucutlass.language.printer import format_program
 
 TOLERANCE = Tolerance(1e-4, 1e-4)
@@ -175,16 +175,18 @@ def test_the_noise_of_a_sum_that_cancels_is_held_to_eagers_noise():
 
 @pytest.mark.wide
 @pytest.mark.kernel
-@pytest.mark.parametrize(("precision", "kind"), [("tf32", "tolerance"), ("bf16x3", None)])
-def test_a_difference_from_eager_in_tf32_fails_and_asks_for_a_more_exact_plan(write_problem, precision, kind):
-    forward = "return torch.softmax(self.conv(x) + (x[:, :1] > 0.5) * -1e9, 1)"
-    path = write_problem(forward, "self.conv = nn.Conv2d(16, 16, 3, padding=1)", "torch.rand(2, 16, 12, 12)")
-    workload = Workload(load_problem(path), Settings("a100-sxm", precision))
-    right = ladder.check(format_program(plan(workload).program), workload, "compile")
-    sources = {
-        name: s._replace(code=s.code.replace(".scale;", ".scale * 1.05f;"))
-        for name, s in right.lowered.builds.items()
-    }
-    planted = replace(right, lowered=replace(right.lowered, builds=sources))
-    failure = ladder.advance(planted, workload, "emulate").failure
-    assert "against eager" in failure.message and failure.kind == kind
+def test_a_model_whose_result_is_noise_is_checked_by_regions_and_a_fault_still_shows(
+    write_problem, monkeypatch
+):
+    layer = "h = torch.sin(self.w * (h + h.cumsum(1).flip(1).cumsum(1).flip(1) / 512))\n"
+    init = "self.w = nn.Parameter(torch.rand(in_features) + 40)"
+    workload = Workload(load_problem(write_problem(f"h = x\n{layer * 5}return h", init, sizes=(24, 72, 8))))
+    text = format_program(plan(workload).program)
+    right = ladder.check(text, workload, "emulate")
+    assert (right.failure, right.allclose) == (None, False) and right.relative_error < 1e-4
+    assert any("region by region" in warning for warning in right.warnings)
+    sound = "return __float2int_rn(k) & 1 ? -sine : sine;"
+    assert headers()["scalar.cuh"].count(sound) == 1
+    faulty = headers()["scalar.cuh"].replace(sound, sound.replace("-sine", "-1.01f * sine"))
+    monkeypatch.setitem(headers(), "scalar.cuh", faulty)
+    assert "relative error" in ladder.check(text, workload, "emulate").failure.message

@@ -81,19 +81,14 @@ def _updated(lowered: Lowered) -> Updated:
     return [*(param.attribute for param in typed.program.params if param.name in names), *inputs]
 
 
-def _require_passing(trial: Trial, distances: Sequence[Distance], tf32: bool = False) -> Distance:
+def _require_passing(trial: Trial, distances: Sequence[Distance]) -> Distance:
     found = references.worst(distances)
-    if found.passes:
-        return found
-    message = (
-        f"on {trial.name} the kernel's relative error is {found.error:.2g} against {found.reference}; "
-        f"its precision explains {found.expected:.2g}"
-    )
-    if tf32 and found.reference == references.EAGER:
-        # Two runs that differ in a last bit round some operands apart, which such a model magnifies too.
-        hint = "the model magnifies the rounding of tf32 beyond any check; use a more exact precision"
-        raise InexactResult(message, hint)
-    raise WrongResult(message)
+    if not found.passes:
+        raise WrongResult(
+            f"on {trial.name} the kernel's relative error is {found.error:.2g} against {found.reference}; "
+            f"its precision explains {found.expected:.2g}"
+        )
+    return found
 
 
 def _require_same_types(results: Sequence[Tensor], predicted: Sequence[Tensor]) -> None:
@@ -188,7 +183,7 @@ def _against_problem(verdict: Verdict, lowered: Lowered, workload: Workload, sma
         eager, exact = both_references(small, trial, updated, tf32)
         sides = zip(results, predicted, eager, exact, strict=True)
         found.append([references.held_to_best(*each, tolerance) for each in sides])
-        _require_passing(trial, found[-1], tf32)
+        _require_passing(trial, found[-1])
         if trial.own:
             returned = [side[: len(program.returns)] for side in (results, eager, exact)]
             allclose = compare.tolerance_used(returned[0], returned[1], tolerance) <= 1

@@ -9,6 +9,8 @@ from ucutlass.language import ir
 from ucutlass.language.precisions import BLOCK_FORMATS, PRECISIONS
 
 WORKING_ELEMENTS = 2**21
+# Small matrices are taken together up to this share of that, which stays in the cache.
+BATCH_SHARE = 8
 # The sum between two promotions is followed in about this many runs, each with one exponent.
 RUNS = 16
 
@@ -38,14 +40,14 @@ def _held(running: torch.Tensor, rounding: Rounding, length: int) -> torch.Tenso
     if not rounding.promotion:
         return running
     starts = torch.arange(len(running)) * length // rounding.promotion * rounding.promotion // length
-    promoted = F.pad(running, (0, 0, 0, 0, 1, 0))[starts]
+    promoted = F.pad(running, (0, 0, 0, 0, 0, 0, 1, 0))[starts]
     return running - (promoted.bfloat16() if rounding.keeps_remainder else promoted)
 
 
 def _truncation(
     left: torch.Tensor, right: torch.Tensor, held: torch.Tensor, rounding: Rounding
 ) -> torch.Tensor:
-    """The expected loss in [runs, M, length] times [runs, length, N], given the sum `held` in each run.
+    """The expected loss in [runs, B, M, length] times [runs, B, length, N], given the sums `held`.
 
     The hardware truncates towards zero. That loses half a unit on average, or less for a short mantissa.
     """
@@ -64,21 +66,29 @@ def _truncation(
 
 
 def multiply_rounded(a: torch.Tensor, b: torch.Tensor, rounding: Rounding) -> torch.Tensor:
-    """[M, K] times [K, N] in fp32. Ignores stream-K, whose shorter sums err less."""
-    step = mma_k(rounding.precision)
-    length = step * max(1, min(a.shape[1], rounding.promotion or a.shape[1]) // (RUNS * step))
-    runs = ceil_div(a.shape[1], length)
-    padding = runs * length - a.shape[1]
-    left = (
-        F.pad(round_operand(a, rounding.precision), (0, padding)).view(len(a), runs, length).transpose(0, 1)
-    )
-    columns = []
-    for part in b.split(max(1, WORKING_ELEMENTS // (runs * max(len(a), length))), dim=1):
-        right = F.pad(round_operand(part, rounding.precision), (0, 0, 0, padding)).view(runs, length, -1)
+    """[M, K] times [K, N] in fp32, or a batch of each. Ignores stream-K, whose shorter sums err less."""
+    if a.dim() == 2:
+        return multiply_rounded(a[None], b[None], rounding)[0]
+    (_, m, k), step = a.shape, mma_k(rounding.precision)
+    length = step * max(1, min(k, rounding.promotion or k) // (RUNS * step))
+    runs = ceil_div(k, length)
+    width = max(1, WORKING_ELEMENTS // (runs * max(m, length)))
+
+    def in_runs(values: torch.Tensor, axis: int) -> torch.Tensor:
+        padding = (0, 0) * (2 - axis) + (0, runs * length - k)
+        padded = F.pad(round_operand(values, rounding.precision), padding)
+        return padded.unflatten(axis, (runs, length)).movedim(axis, 0)
+
+    def multiply(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         products = left @ right
         if PRECISIONS[rounding.precision].parts == 2:
             products -= (left - left.bfloat16()) @ (right - right.bfloat16())
         running = products.cumsum(0)
         halfway = _held(running, rounding, length) - products / 2
-        columns.append(running[-1] - _truncation(left, right, halfway, rounding))
-    return torch.cat(columns, dim=1).float()
+        return (running[-1] - _truncation(left, right, halfway, rounding)).float()
+
+    results, together = [], max(1, width // (BATCH_SHARE * max(b.shape[-1], length)))
+    for some, others in zip(a.split(together), b.split(together), strict=True):
+        left = in_runs(some, 2)
+        results.append(torch.cat([multiply(left, in_runs(part, 1)) for part in others.split(width, -1)], -1))
+    return torch.cat(results)

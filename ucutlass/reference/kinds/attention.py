@@ -18,8 +18,7 @@ def _multiply(arithmetic: Arithmetic, a: torch.Tensor, b: torch.Tensor) -> torch
         # PyTorch's kernels, like ours, round both operands to the keys' type, and keep the sums in fp32.
         product = rows @ b.double() if arithmetic == "exact" else rows.to(b.dtype).float() @ b.float()
     else:
-        pairs = zip(rows.flatten(0, 1), b.expand(len(a), -1, -1, -1).flatten(0, 1), strict=True)
-        product = torch.stack([multiply_rounded(*pair, arithmetic) for pair in pairs])
+        product = multiply_rounded(rows.flatten(0, 1), b.expand(len(a), -1, -1, -1).flatten(0, 1), arithmetic)
     return product.reshape(*a.shape[:-1], -1)
 
 

@@ -31,7 +31,7 @@ def _multiply(
         return sums.double() if arithmetic == "exact" or keeps_integers else sums.float()
     if arithmetic == "exact":
         # In slices, so that a large weight is never held whole in float64.
-        return torch.cat([a.double() @ part.double() for part in b.split(1024, dim=1)], dim=1)
+        return torch.cat([a.double() @ part.double() for part in b.split(1024, dim=-1)], dim=-1)
     if arithmetic == "eager":
         return (a.float() @ b.float()).to(a.dtype if a.itemsize > 1 else torch.float32)
     return multiply_rounded(a, b, arithmetic) if arithmetic.kept_bits else a @ b
@@ -70,13 +70,16 @@ def _epilogue(gemm: GemmStage, run: Run, total: torch.Tensor) -> dict[str, torch
 def _multiply_blocks(arithmetic: Rounding, group: int, *factors: torch.Tensor) -> torch.Tensor:
     """8-bit codes and their scales. The sums of each group are rounded before they are scaled."""
     a, b, scales_a, scales_b = factors
-    parts = enumerate(zip(a.split(group, 1), b.split(group), strict=True))
-    sums = [_multiply(arithmetic, *pair) * scales_b[at] * scales_a[:, at, None] for at, pair in parts]
+    parts = enumerate(zip(a.split(group, -1), b.split(group, -2), strict=True))
+    sums = [
+        _multiply(arithmetic, *pair) * scales_b[..., at, None, :] * scales_a[..., at, None]
+        for at, pair in parts
+    ]
     return torch.stack(sums).sum(0)
 
 
 def _factors(gemm: GemmStage, run: Run) -> tuple[Callable[..., torch.Tensor], list[torch.Tensor]]:
-    """A function of matrices, and its arguments with their batch axes."""
+    """A function of matrices or batches of them, and its arguments with their batch axes."""
     arithmetic, groups = run.arithmetic, [codes.group for codes in gemm.codes if codes]
     derive(sizes_along_k(gemm), run.dims)
     if groups and not gemm.expands and isinstance(arithmetic, Rounding):
@@ -96,7 +99,7 @@ def compute(gemm: GemmStage, run: Run) -> dict[str, torch.Tensor]:
     elif gemm.batch and factors[1].dim() > 2:
         count = math.prod(shape[:-2])
         matrices = (x.expand(*shape[:-2], -1, -1).reshape(count, *x.shape[-2:]) for x in factors)
-        total = torch.stack(list(map(each, *matrices)))
+        total = each(*matrices)
     else:
         total = each(*(x.reshape(-1, x.shape[-1]) for x in factors))
     return _epilogue(gemm, run, total.reshape(shape))

@@ -91,8 +91,8 @@ def size_expression(value: int | float, counterpart: int | float, pairs: Mapping
     """A literal, or the expression of named dimensions that gives it in both traces."""
     if value != counterpart and value and math.isfinite(value):
         for expression, here, there in _candidates(pairs):
-            # A whole number is no irrational multiple of a root.
-            is_exact = not isinstance(value, int) or isinstance(here, int) or here.is_integer()
+            # A whole number may be the side of a square. It is another multiple of a root only by chance.
+            is_exact = not isinstance(value, int) or isinstance(here, int) or here == value
             if is_exact and math.isclose(counterpart / value, there / here, rel_tol=1e-9):
                 return _scaled(expression, value, here)
         for name, (here, there) in pairs.items():

@@ -204,7 +204,8 @@ def evaluate(scalar: Expression, dims: dict[str, int]) -> Any:
         by_zero = (a * math.copysign(math.inf, b), math.nan)
         return (divmod(a, b) if b else by_zero)[op == "remainder"]
     if op == "sqrt":
-        return math.sqrt(a) if a >= 0 else math.nan
+        root = math.sqrt(a) if a >= 0 else math.nan
+        return int(root) if isinstance(a, int) and root.is_integer() else root
     if op == "ceil_div":
         return -divmod(-a, b)[0]
     return {"add": a + b, "sub": a - b, "mul": a * b, "neg": -a}[op]

@@ -132,6 +132,19 @@ def resize(tree: ast.Module, sizes: Mapping[int, int]) -> list[int]:
     return values
 
 
+def namesakes(tree: ast.Module) -> list[tuple[int, ...]]:
+    """The indices of the integer constants that share a value and, in any scope or case, a name."""
+    values = resize(tree, {})
+    # Each constant now holds its own index.
+    resize(tree, {index: index for index in range(len(values))})
+    found: dict[tuple[str, int], list[int]] = {}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign([ast.Name(name)], constant) if (index := _fold(constant)) is not None:
+                found.setdefault((name.lower(), values[index]), []).append(index)
+    return [tuple(indices) for indices in found.values()]
+
+
 def names_cuda(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and bool(re.fullmatch(r"cuda(:\d+)?", str(node.value)))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 from kernelbench_tasks.loading import source
-from kernelbench_tasks.shrinking.shape_trace import Shape, ShapeTrace
+from kernelbench_tasks.shrinking.shape_trace import Shape, ShapeTrace, size_pairs
 from kernelbench_tasks.shrinking.size_constants import Axis, Prober, Sizes
 from ucutlass.language.layouts import RESHAPES
 from ucutlass.planner.sizes import matching_axes, new_size
@@ -18,6 +18,9 @@ from ucutlass.planner.sizes import matching_axes, new_size
 STEP = 8
 # The elements that a tensor aims for, the longest side, and the most that a model may need to divide a size.
 _TENSOR, _SIDE, _ALIGNED = 1 << 16, 136, 128
+# The elements of a tensor and the multiply-adds above which sizes are divided further, and where that stops.
+_SLOW, _QUICK = (1 << 24, 2 * 10**10), (1 << 21, 10**9)
+_MOST_DIVISIONS = 100
 _PROPORTIONAL = (
     "cat",
     "slice",
@@ -78,6 +81,10 @@ def _family(seed: int, trace: ShapeTrace, parts: Sequence[set[int]]) -> dict[int
     return powers
 
 
+def _exceeds(trace: ShapeTrace, limits: tuple[int, int]) -> bool:
+    return trace.largest > limits[0] or trace.work > limits[1]
+
+
 class AxesSearch:
     """Tries each axis alone, and then each size together with those that follow it."""
 
@@ -116,6 +123,10 @@ class AxesSearch:
                 is_new = indices and family not in families[:at] and groups.isdisjoint(family)
                 if is_new and self._shrink(indices, family):
                     break
+
+    @property
+    def is_slow(self) -> bool:
+        return _exceeds(self.small, _SLOW)
 
     def _target(self, size: int) -> int:
         """What is requested, or else a side of the smallest cube that the size is an axis of.
@@ -157,3 +168,56 @@ class AxesSearch:
                 self.sizes, self.small = sizes, small
                 return True
         return False
+
+
+def _tied(
+    trace: ShapeTrace, values: Sequence[int], names: Sequence[tuple[int, ...]]
+) -> Iterator[tuple[int, ...]]:
+    """Sets of constants that may have to shrink together.
+
+    Those of one name come first, since a name tells apart two sizes that are equal by chance.
+    """
+    yield from names
+    for whole, factors in sorted(_products(trace)):
+        yield from (a + b for a in names for b in names if whole == values[a[0]] and values[b[0]] in factors)
+    for seed in sorted({size for shape in trace.shapes for size in shape if size >= 4}, reverse=True):
+        for parts in (_parts(trace), []):
+            family = _family(seed, trace, parts)
+            yield tuple(index for index, value in enumerate(values) if value in family)
+
+
+def divided(prober: Prober, sizes: Sizes, is_valid: Callable[[ShapeTrace, Sizes], bool]) -> Sizes:
+    """For a problem that is still slow: divides its sizes in turn by small primes, until it is quick."""
+
+    def groups(trace: ShapeTrace) -> Iterator[int]:
+        for old, new in zip(prober.full.steps, trace.steps, strict=True):
+            is_split = old.op in RESHAPES and old.operands[0][-1:] > old.results[0][-1:] > ()
+            if is_split and old.results[0][-1] in lengths:
+                yield new.results[0][-1]
+
+    def is_progress(trace: ShapeTrace) -> bool:
+        grows = any(new > old for old, new in size_pairs(small.shapes, trace.shapes))
+        return trace.work < small.work and not grows and [*groups(trace)] == [*groups(prober.full)]
+
+    names, lengths = source.namesakes(prober.problem.tree()), prober.group_lengths()
+    small, tries = prober.trace_at(sizes) or prober.full, 0
+    stuck: set[tuple[int, ...]] = {()}
+    while _exceeds(small, _QUICK) and tries < _MOST_DIVISIONS:
+        values = [sizes.get(index, value) for index, value in enumerate(prober.integers)]
+        if not (untried := [each for each in dict.fromkeys(_tied(small, values, names)) if each not in stuck]):
+            break
+        for indices in untried:
+            stuck.add(indices)
+            unit = math.gcd(*(values[index] for index in indices))
+            for prime in (prime for prime in (2, 3, 5, 7) if unit % prime == 0 and unit > prime):
+                if tries >= _MOST_DIVISIONS or not _exceeds(small, _QUICK):
+                    return sizes
+                tries += 1
+                fewer = sizes | {index: values[index] // prime for index in indices}
+                trace = prober.trace_at(fewer)
+                if trace and is_valid(trace, fewer) and is_progress(trace):
+                    sizes, small = fewer, trace
+                    values = [sizes.get(index, value) for index, value in enumerate(values)]
+                    stuck.remove(indices)
+                    break
+    return sizes

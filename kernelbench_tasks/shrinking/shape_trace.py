@@ -127,8 +127,11 @@ class ShapeTrace:
             for old, new in zip(mine.scalars, theirs.scalars, strict=True)
         )
 
-    def is_shrunken_from(self, full: "ShapeTrace") -> bool:
-        """Whether it is the same computation, with no dimension grown or cut to 1, and alignments kept."""
+    def is_shrunken_from(self, full: "ShapeTrace", keeps_remainders: bool = True) -> bool:
+        """Whether it is the same computation, with no dimension grown or cut to 1, and alignments kept.
+
+        The alignment of rows is always kept. With `keeps_remainders`, so is each stored size's remainder by 8.
+        """
         return (
             full.same_computation(self)
             and all(
@@ -136,8 +139,15 @@ class ShapeTrace:
                 for a, b in zip(full.steps, self.steps, strict=True)
             )
             and all(new == old or 1 < new < old for old, new in size_pairs(full.shapes, self.shapes))
-            and all(old % 8 == new % 8 for old, new in size_pairs(full._read_shapes(), self._read_shapes()))
+            and (full._remainders() == self._remainders() or not keeps_remainders)
+            and full._alignments() == self._alignments()
         )
+
+    def _remainders(self) -> list[int]:
+        return [size % 8 for shape in self._read_shapes() for size in shape]
+
+    def _alignments(self) -> list[int]:
+        return [math.gcd(shape[-1], 8) for shape in self._read_shapes() if shape]
 
     def _read_shapes(self) -> list[Shape]:
         stored = [shape for step in self.steps if step.op == "placeholder" for shape in step.results]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import MappingProxyType
 
 from kernelbench_tasks.problem import Problem
-from kernelbench_tasks.shrinking.axes import AxesSearch
+from kernelbench_tasks.shrinking.axes import AxesSearch, divided
 from kernelbench_tasks.shrinking.shape_trace import Shape, ShapeTrace, shapes_of, size_pairs
 from kernelbench_tasks.shrinking.size_constants import Axis, Prober, SizeConstant, Sizes, resized
 from kernelbench_tasks.trace import trace
@@ -319,14 +319,17 @@ def _by_axes(exact: Prober, wanted: Mapping[Axis, int]) -> tuple[Sizes, ShapeTra
     def floats(sizes: Sizes) -> list[float]:
         return [x for x in resized(exact.problem, sizes).inputs("meta") if isinstance(x, float)]
 
-    def is_valid(small: ShapeTrace, sizes: Sizes) -> bool:
-        fits = small.is_shrunken_from(prober.full) and _is_expressible(prober, small, sizes)
+    def is_valid(small: ShapeTrace, sizes: Sizes, keeps_remainders: bool = True) -> bool:
+        fits = small.is_shrunken_from(prober.full, keeps_remainders) and _is_expressible(prober, small, sizes)
         # A plan holds for exactly one value of a float argument, so that must not follow a size.
         return fits and (not given or floats(sizes) == given)
 
     with contextlib.suppress(InputError):
         prober, given = _prober(exact.problem, meta_only=True), floats({})
-        sizes = AxesSearch(prober, wanted, is_valid).sizes
+        search = AxesSearch(prober, wanted, is_valid)
+        sizes = search.sizes
+        if not fits_a_cpu(search.small) or (search.is_slow and not search.requests):
+            sizes = divided(prober, sizes, lambda small, sizes: is_valid(small, sizes, False))
         small = shapes_of(trace(resized(exact.problem, sizes)))
         if fits_a_cpu(small) and exact.full.same_computation(small):
             return sizes, small

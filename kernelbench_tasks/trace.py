@@ -16,15 +16,16 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from kernelbench_tasks.experts.loop import grouping
+from kernelbench_tasks.loading.constants import Constants, are_numbers
+from kernelbench_tasks.loading.numbers import Numbers
 from kernelbench_tasks.problem import Problem, user_code
 from ucutlass.errors import InputError
 
-_MOST_LITERALS = 64
 _HINT = (
-    "forward must run on the given inputs without reading their values: no .item(), .tolist() or NumPy, "
+    "forward must run on the given inputs without reading their values: no .item() for a size or an index, "
+    "no .tolist() or NumPy, "
     "and in place of an `if` on a tensor, compute both cases and blend them with a mask. "
     "A few of torch's own functions read values too, or do not run on the meta device: spell those out"
 )
@@ -47,33 +48,14 @@ def quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def _are_numbers(data: Any) -> bool:
-    return all(isinstance(leaf, int | float) for leaf in tree_leaves(data))
-
-
 def _index_with_values(index: Any) -> Any:
     """torch would make a list into a tensor on the meta device, without its values."""
     items = np.asarray(index).tolist() if isinstance(index, np.ndarray | range) else index
-    if not (isinstance(items, list | tuple) and items and _are_numbers(items)):
+    if not (isinstance(items, list | tuple) and items and are_numbers(items)):
         return index
     if all(isinstance(item, bool) for item in items):
         items = [place for place, item in enumerate(items) if item]
     return torch.tensor(items, device="cpu")
-
-
-def _literal(data: Any, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> torch.Tensor:
-    """A few numbers become ops, since each may depend on a size. A longer list stays a constant."""
-    numbers = tree_leaves(data)
-    if len(numbers) > _MOST_LITERALS:
-        return torch.tensor(data, dtype=dtype, device="cpu").to("meta")
-    widest = max(numbers, key=lambda number: (isinstance(number, float), not isinstance(number, bool)))
-
-    def build(value: Any) -> torch.Tensor:
-        if isinstance(value, list | tuple):
-            return torch.stack([build(item) for item in value])
-        return torch.full((), value, dtype=dtype or torch.result_type(widest, widest), device=device)
-
-    return build(data)
 
 
 def _recurrence_results(input: torch.Tensor, hx: Any, *settings: Any) -> tuple[torch.Tensor, ...]:
@@ -120,10 +102,18 @@ def _plain_batch_norm(*args: Any, **kwargs: Any) -> list[Any] | None:
     return [x, *vectors, training, momentum, eps, torch.backends.cudnn.enabled]
 
 
+def _counts(input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> Any:
+    """A `bincount` of exactly `minlength` bins, so a larger value is an index out of range. Or else None."""
+    if weights is not None or not minlength or input.dim() != 1:
+        return None
+    ids = input.long()
+    return ids.new_zeros(minlength).index_add(0, ids, torch.ones_like(ids))
+
+
 class _Substitutes(TorchFunctionMode):
     """Replaces the calls that the meta device serves badly.
 
-    It keeps the numbers of `torch.tensor(0.5)` and `x[:, [2, 1, 0]]`, which a meta constant would lose. It
+    It keeps the numbers of `x[:, [2, 1, 0]]`, which a meta constant would lose. It
     also uses the stand-in ops, since export takes a minute to find the shapes of one LSTM.
     """
 
@@ -136,24 +126,24 @@ class _Substitutes(TorchFunctionMode):
             return _STAND_INS[_GROUPED](*args)
         if func is F.batch_norm and (arguments := _plain_batch_norm(*args, **kwargs)):
             return _STAND_INS[_BATCH_NORM](*arguments)
+        if (
+            func in (torch.bincount, torch.Tensor.bincount)
+            and (counts := _counts(*args, **kwargs)) is not None
+        ):
+            return counts
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             index = args[1]
             # torch reads a list of lists as a tuple of indices.
             is_nested = isinstance(index, list) and any(isinstance(item, list | tuple) for item in index)
             indices = index if isinstance(index, tuple) or (is_nested and len(index) < 32) else [index]
             return func(args[0], tuple(map(_index_with_values, indices)), *args[2:])
-        is_new = func is torch.Tensor.new_tensor
-        if (is_new or func in (torch.tensor, torch.as_tensor)) and len(args) == 1 + is_new:
-            like = {"dtype": args[0].dtype, "device": args[0].device} if is_new else {}
-            if tree_leaves(args[-1]) and _are_numbers(args[-1]):
-                return _literal(args[-1], **like | {k: v for k, v in kwargs.items() if v is not None})
         return func(*args, **kwargs)
 
 
 @contextmanager
 def as_traced() -> Iterator[None]:
     """The mode in which `forward` runs on the meta device."""
-    with _Substitutes(), grouping():
+    with _Substitutes(), Numbers(), Constants(), grouping():
         yield
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from kernelbench_tasks.experts import loop
 from kernelbench_tasks.experts.source import HOOKS, route_loops
 from kernelbench_tasks.loading import source
+from kernelbench_tasks.loading.branches import BRANCH, Branch, route_branches
 
 
 def find_sibling(problem_path: Path, name: str) -> Path | None:
@@ -84,6 +85,8 @@ class Modules:
             source.retarget(tree, self.device)
         if self.device == "meta" and route_loops(tree):
             vars(module)[HOOKS] = loop
+        if self.device == "meta" and route_branches(tree):
+            vars(module)[BRANCH] = Branch
         try:
             exec(compile(tree, str(path), "exec", dont_inherit=True), vars(module))
         except BaseException:

@@ -204,7 +204,9 @@ def divided(prober: Prober, sizes: Sizes, is_valid: Callable[[ShapeTrace, Sizes]
     stuck: set[tuple[int, ...]] = {()}
     while _exceeds(small, _QUICK) and tries < _MOST_DIVISIONS:
         values = [sizes.get(index, value) for index, value in enumerate(prober.integers)]
-        if not (untried := [each for each in dict.fromkeys(_tied(small, values, names)) if each not in stuck]):
+        if not (
+            untried := [each for each in dict.fromkeys(_tied(small, values, names)) if each not in stuck]
+        ):
             break
         for indices in untried:
             stuck.add(indices)

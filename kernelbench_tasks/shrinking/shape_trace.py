@@ -130,7 +130,7 @@ class ShapeTrace:
     def is_shrunken_from(self, full: "ShapeTrace", keeps_remainders: bool = True) -> bool:
         """Whether it is the same computation, with no dimension grown or cut to 1, and alignments kept.
 
-        The alignment of rows is always kept. With `keeps_remainders`, so is each stored size's remainder by 8.
+        The alignment of rows is always kept. With `keeps_remainders`, so is each size's remainder by 8.
         """
         return (
             full.same_computation(self)

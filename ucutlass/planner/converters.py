@@ -14,7 +14,7 @@ import torch
 
 from ucutlass.language import ir
 from ucutlass.language.layouts import RESHAPES
-from ucutlass.language.ops import OPS
+from ucutlass.language.ops import OPS, STORE_SUM
 from ucutlass.planner import rewrites
 from ucutlass.planner.algebra import (
     axes_of,
@@ -105,8 +105,13 @@ def _reduction(op: str, a: Arguments) -> Value:
 
 
 def _summand(a: Arguments) -> Value:
-    """A mask is counted in fp32, which is exact with room for larger sizes."""
+    """A mask or a histogram is counted in fp32, which is exact with room for larger sizes."""
     x = a["self"]
+    if x.op == STORE_SUM and not x.is_float and x.is_current:
+        bins, *indices, step = x.args
+        is_histogram = (bins.kind, bins.literal, step.literal) == ("fill", (0, 0), (1, 1))
+        require(is_histogram and volume(joined(*(index.shape for index in indices)))[0] <= MOST_COUNTED)
+        return cast(x, "f32")
     if x.dtype != "bool":
         return x
     require(volume([x.size(axis) for axis in axes_of(x, a.get("dim"))])[0] <= MOST_COUNTED)

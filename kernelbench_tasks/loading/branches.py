@@ -1,0 +1,115 @@
+"""Traces an `if` on a tensor's value by running both sides and selecting. The sides may only assign names."""
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelbench_tasks.loading.constants import is_unknown
+from kernelbench_tasks.loading.numbers import Number
+
+# The name by which the edited code knows the class `Branch`.
+BRANCH = "__branch__"
+_STATE = "__branch_state__"
+_EDITED = f"""
+{_STATE} = {BRANCH}(..., locals())
+if {_STATE}.first: ...
+if {_STATE}.turn(locals()): ...
+if {_STATE}.second: ...
+if {_STATE}.condition is not None: ...
+"""
+_RESTORE = f"if {{name!r}} in {_STATE}.before: {{name}} = {_STATE}.before[{{name!r}}]"
+_SELECT = f"{{name}} = {_STATE}.select({{name!r}}, locals())"
+# Words in the names of functions that draw random numbers or update statistics.
+_EFFECTS = ("rand", "dropout", "bernoulli", "normal", "multinomial", "batch_norm", "instance_norm")
+
+
+class Branch:
+    """`condition` is None if the test has a value, and then only its side runs."""
+
+    def __init__(self, test: Any, names: Mapping[str, Any]) -> None:
+        test = test.tensor if isinstance(test, Number) else test
+        is_open = isinstance(test, Tensor) and test.numel() == 1 and is_unknown(test)
+        self.condition = test.reshape(()).bool() if is_open else None
+        self.first = is_open or bool(test)
+        self.second = is_open or not self.first
+        self.before = self.taken = dict(names) if is_open else {}
+
+    def turn(self, names: Mapping[str, Any]) -> bool:
+        """Ends the first side, and says whether the names must get their earlier values back."""
+        self.taken = dict(names)
+        return self.condition is not None
+
+    def select(self, name: str, names: Mapping[str, Any]) -> Any:
+        """A name that only one side binds keeps that value."""
+        first, *others = (scope[name] for scope in (self.taken, names) if name in scope)
+        if not others or first is others[0]:
+            return first
+        sides = first, others[0]
+        assert self.condition is not None
+        if all(isinstance(side, Number | float) for side in sides):
+            return Number(torch.where(self.condition, *sides))
+        if all(isinstance(side, Tensor) for side in sides) and len({(x.shape, x.dtype) for x in sides}) == 1:
+            return torch.where(self.condition, *sides)
+        raise TypeError(f"an `if` on a tensor's value must give {name} one shape and type on both sides")
+
+
+def _is_pure(call: ast.Call) -> bool:
+    """Whether it calls one of torch's functions or a tensor's methods, and none that overwrites or draws."""
+    name = call.func.attr if isinstance(call.func, ast.Attribute) else "_"
+    is_torch = any(hasattr(space, name) for space in (torch, Tensor, torch.nn.functional))
+    has_effects = name.endswith("_") or any(word in name for word in _EFFECTS)
+    is_own = ast.unparse(call.func).startswith("self.")
+    return is_torch and not (
+        has_effects or is_own or {"out", "inplace"} & {each.arg for each in call.keywords}
+    )
+
+
+def _assigned(branch: ast.If) -> list[str]:
+    """The names that the sides assign, or nothing if they do anything else."""
+    names = []
+    for statement in (*branch.body, *branch.orelse):
+        match statement:
+            case ast.Assign([ast.Name(name)], value):
+                parts = list(ast.walk(value))
+                if any(
+                    isinstance(x, ast.NamedExpr) or (isinstance(x, ast.Call) and not _is_pure(x))
+                    for x in parts
+                ):
+                    return []
+                names.append(name)
+            case _:
+                return []
+    return list(dict.fromkeys(names))
+
+
+class _Route(ast.NodeTransformer):
+    found = False
+
+    def visit_If(self, branch: ast.If) -> Any:
+        if not (names := _assigned(branch)) or _STATE in ast.unparse(branch.test):
+            return self.generic_visit(branch)
+
+        def parsed(text: str) -> list[Any]:
+            for node in ast.walk(tree := ast.parse(text)):
+                ast.copy_location(node, branch.test)
+            return tree.body
+
+        start, first, turn, second, end = edited = parsed(_EDITED)
+        start.value.args[0], first.body, second.body = branch.test, branch.body, branch.orelse or second.body
+        turn.body, end.body = (
+            parsed("\n".join(line.format(name=name) for name in names)) for line in (_RESTORE, _SELECT)
+        )
+        self.found = True
+        return edited
+
+
+def route_branches(tree: ast.Module) -> bool:
+    """Edits the tree's functions, and says whether any has such an `if`."""
+    route = _Route()
+    for function in [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]:
+        if not any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(function)):
+            route.generic_visit(function)
+    return route.found

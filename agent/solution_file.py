@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from torch import Tensor
+
 from agent.export import write_files
 from agent.workload import Workload
 from kernelbench_tasks.loading.formats import DEFINITION
@@ -18,7 +20,7 @@ _ucutlass_model = ModelNew()
 
 
 def run({arguments}):
-    return _ucutlass_model({arguments})
+    return _ucutlass_model({given})
 """
 
 
@@ -41,9 +43,17 @@ def write_solution(format: str, model_file: Path, workload: Workload) -> Path:
     from kernelbench_tasks.loading.definitions import read_definition
 
     definition, gpu = read_definition(workload.problem.path), workload.hardware.gpu.name
-    source = model_file.read_text(encoding="utf-8") + _ENTRY_POINT.format(
-        arguments=", ".join(definition.inputs)
+    inputs = zip(definition.inputs.items(), workload.problem.inputs("meta"), strict=True)
+    beside = next((name for name, spec in definition.inputs.items() if spec.shape), None)
+    # A scalar that differs in each draw is a tensor to the model.
+    given = (
+        f"torch.full((), {name}, dtype=torch.float32, device={beside}.device)"
+        if beside and spec.shape is None and isinstance(value, Tensor)
+        else name
+        for (name, spec), value in inputs
     )
+    entry_point = _ENTRY_POINT.format(arguments=", ".join(definition.inputs), given=", ".join(given))
+    source = model_file.read_text(encoding="utf-8") + entry_point
     spec: dict[str, object] = {"language": "python", "target_hardware": [gpu]}
     if format == "sol-execbench":
         spec = {"languages": ["pytorch"], "target_hardware": ["B200" if gpu == "b200" else "LOCAL"]}

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from types import MappingProxyType, ModuleType
 from typing import Any
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 from kernelbench_tasks.loading import formats, source
 from kernelbench_tasks.loading.guard import guard
-from kernelbench_tasks.loading.meta import inputs_that_read, without_storage
+from kernelbench_tasks.loading.meta import drawn_floats, inputs_that_read, without_storage
 from kernelbench_tasks.loading.siblings import Modules, sibling_texts
 from ucutlass.errors import InputError
 
@@ -173,12 +173,14 @@ class Problem:
                     setattr(module, name, self._cast(value, device))
 
 
+def _draw(problem: Problem, seed: int, device: str, mode: AbstractContextManager[Any]) -> list[Any]:
+    with problem._running(device) as module, mode:
+        return problem._call(module, "get_inputs", seed)
+
+
 @lru_cache(maxsize=64)
 def _inputs_that_read(problem: Problem, seed: int) -> list[Any]:
-    def draw(device: str, mode: AbstractContextManager[Any]) -> list[Any]:
-        with problem._running(device) as module, mode:
-            return problem._call(module, "get_inputs", seed)
-
+    draw = partial(_draw, problem, seed)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs_that_read(draw))
 
 
@@ -234,14 +236,14 @@ def _of_file(path: Path, workload: int | None) -> Problem:
     return Problem(path, path.stem, text, siblings_digest=hashlib.sha256(repr(siblings).encode()).hexdigest())
 
 
-def _of_definition(path: Path, workload: int) -> Problem:
+def _of_definition(path: Path, workload: int, drawn: Sequence[int] = ()) -> Problem:
     # Only these need pydantic.
     from kernelbench_tasks.loading import definition_source, definitions
 
     definition, cases = definitions.read_definition(path), definitions.read_cases(path)
     if not 0 <= workload < len(cases):
         raise InputError(f"{path} has no workload {workload}", f"give --workload 0 to {len(cases) - 1}")
-    text = definition_source.problem_source(definition, cases[workload], path)
+    text = definition_source.problem_source(definition, cases[workload], path, drawn)
     allowed = cases[workload].tolerance or definitions.Tolerance()
     name = re.sub(r"[^\w.-]+", "_", definition.name)[:100].strip(".") or path.parent.name
     return Problem(path, name, text, workload=workload, tolerance=(allowed.max_rtol, allowed.max_atol))
@@ -279,6 +281,8 @@ def load_problem(
         if "meta" not in str(error.__cause__).lower():
             raise
         problem = replace(problem, reads_inputs=True)
+        if definition and (drawn := drawn_floats(partial(_draw, problem, SEED))):
+            problem = replace(problem, source=_of_definition(definition, workload or 0, drawn).source)
         inputs = problem.inputs("meta")
     with user_code(problem, "matching get_inputs() to forward", "return one value for each of its arguments"):
         named_inputs(model, inputs)

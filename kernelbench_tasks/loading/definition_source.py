@@ -5,7 +5,7 @@ The reference comes first, so an error names its line. Each axis is a constant, 
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -56,7 +56,7 @@ _draw_custom = {entry}
 
 class Model(_torch.nn.Module):
     def forward(self, {arguments}):
-        return _run({arguments})
+        return _run({given})
 
 
 _run = run
@@ -165,13 +165,18 @@ def _distribution(name: str, spec: TensorSpec, sizes: list[str]) -> str:
     return "x"
 
 
-def problem_source(definition: Definition, case: Case, path: Path) -> str:
+def problem_source(definition: Definition, case: Case, path: Path, drawn: Collection[int] = ()) -> str:
+    """The scalars at the places `drawn` differ in each draw, so the model takes them as tensors."""
     writer = _Writer(definition, case, path)
+    given, inputs = list(definition.inputs), [writer.input(*item) for item in definition.inputs.items()]
+    for at in drawn:
+        given[at], inputs[at] = f"{given[at]}.item()", f"_torch.full((), {inputs[at]}, dtype=_torch.float32)"
     return _PROBLEM.format(
         reference=definition.reference.rstrip(),
         entry=definition.custom_inputs_entrypoint,
         axes="\n".join(writer.axes()),
         arguments=", ".join(definition.inputs),
+        given=", ".join(given),
         custom=writer.custom(),
-        inputs="\n".join(f"        {writer.input(*item)}," for item in definition.inputs.items()),
+        inputs="\n".join(f"        {each}," for each in inputs),
     )

@@ -71,6 +71,9 @@ class Numbers(TorchFunctionMode):
                 return Number(
                     x.reshape(()).to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
                 )
+        elif func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], Number):
+            x = args[0].tensor
+            return x.to(kwargs.get("dtype") or x.dtype, copy=True)
         elif Number in types and any(isinstance(leaf, Number) for leaf in tree_leaves((args, kwargs))):
             return _with_tensors(func, args, kwargs)
         return func(*args, **kwargs)

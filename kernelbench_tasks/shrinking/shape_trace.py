@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from kernelbench_tasks.loading.meta import run_on_meta
 from kernelbench_tasks.problem import Problem, user_code
 from kernelbench_tasks.trace import as_traced, quiet
 from ucutlass.language.kinds.gemm_codes import SCALED_GROUP
@@ -236,7 +237,7 @@ def meta_run(problem: Problem) -> ShapeTrace:
         known.update({id(result): Reference(len(steps) - 1, [result]) for result in results})
 
     def record(op: Any, args: Any, kwargs: Any) -> Any:
-        value = op(*args, **kwargs)
+        value = run_on_meta(op, args, kwargs)
         for operand in tensors_in((args, kwargs)):
             if id(operand) not in known:
                 add(None, (), {}, [operand])

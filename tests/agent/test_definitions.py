@@ -138,6 +138,72 @@ def test_an_axis_shrinks_with_the_literals_that_it_is_a_product_of(write):
     assert len({len(x), len(cache), x.shape[1]}) == 3 and max(len(x), len(cache)) < 200
 
 
+def own(write, reference, axes, shapes, **changes):
+    """A definition of float32 inputs, whose axes are all constants."""
+    custom = {name: {"type": "custom"} for name in shapes if changes}
+    return write(
+        cases=[{"axes": {}, "inputs": custom}],
+        axes={name: {"type": "const", "value": value} for name, value in axes.items()},
+        inputs={name: {"shape": shape, "dtype": "float32"} for name, shape in shapes.items()},
+        reference=f"import torch\n{reference}",
+        **{"custom_inputs_entrypoint": None} | changes,
+    )
+
+
+def test_a_definition_that_stays_large_is_divided_by_the_names_of_its_sizes(write):
+    reference = """def run(x, y):
+    DEPTH = 2048
+    assert (x.shape[-1], y.shape[-1]) == (int("2048"), DEPTH)
+    return x[..., None] * y[..., None, :] + 2048
+"""
+    axes, shapes = {"rows": 8, "width": 2048, "depth": 2048}, {"x": ["rows", "width"], "y": ["rows", "depth"]}
+    x, y = Workload(load_problem(own(write, reference, axes, shapes))).small.inputs("meta")
+    assert x.shape[-1] == 2048 > y.shape[-1] and y.shape[-1] % 8 == 0 and x.numel() * y.shape[-1] <= 2**21
+
+
+def test_the_side_of_a_square_is_a_whole_size(write):
+    reference = "def run(x):\n    side = int(len(x) ** 0.5)\n    return x.view(side, -1, 64).softmax(0) * 2"
+    problem = load_problem(own(write, reference, {"side": 64}, {"x": ["side * side", "64"]}))
+    x = torch.randn(9, 64)
+    torch.testing.assert_close(interpret(Workload(problem).draft, x).float(), problem.model()(x))
+
+
+SCALED = """def draw(given, device):
+    x = torch.randn(given["rows"], 8, device=device)
+    top = x.abs().max()
+    if top == 0:
+        top = top + 1
+    return {"x": x / top, "scale": top.item(), "eps": 0.5}
+
+
+def run(x, scale, eps):
+    return x * torch.tensor(scale, device=x.device) + eps / scale
+"""
+
+
+def scaled(write):
+    shapes = {"x": ["rows", "8"], "scale": None, "eps": None}
+    return own(write, SCALED, {"rows": 40}, shapes, custom_inputs_entrypoint="draw")
+
+
+def test_a_scalar_that_differs_in_each_draw_is_an_argument_of_the_kernels(write):
+    workload = Workload(load_problem(scaled(write)))
+    x, scale, eps = workload.problem.inputs()
+    assert scale.shape == () and eps == 0.5
+    torch.testing.assert_close(interpret(workload.draft, x, torch.tensor(4.0), eps).float(), 4 * x + 0.125)
+
+
+@pytest.mark.wide
+@pytest.mark.kernel
+def test_a_solution_takes_such_a_scalar_as_a_float(write, cli, tmp_path, device):
+    exported(cli, scaled(write), tmp_path / "out", "--workload", "0", "--format", "sol-execbench")
+    source = json.loads((tmp_path / "out" / "solution.json").read_text())["sources"][0]["content"]
+    (main := tmp_path / "main.py").write_text(source)
+    run, x = runpy.run_path(str(main))["run"], torch.randn(40, 8, device=device)
+    for scale in (4.0, 0.25):
+        torch.testing.assert_close(run(x, scale, 0.5), x * scale + 0.5 / scale)
+
+
 def test_a_plan_for_an_empty_cache_still_reads_a_full_one(write):
     problem = load_problem(with_heads(write, 0))
     x, cache = torch.randn(3, 2304), torch.randn(2, 2304)

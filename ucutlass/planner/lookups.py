@@ -185,10 +185,21 @@ def _into_copy(write: Callable[[Given], Write]) -> Callable[[Given], Value]:
     return convert
 
 
+def _index_put(a: Given) -> Value:
+    """One value that is assigned through a mask is a select."""
+    x, (mask, *others), value = a["self"], a["indices"], a["values"]
+    if others or mask is None or mask.dtype != "bool":
+        return _into_copy(WRITES["index_put"])(a)
+    require(not a["accumulate"] and volume(value.shape) == (1, 1))
+    value = value.scalar(*value.literal) if value.literal and value.is_current else reshape(value, ())
+    return call("where", _lined_up(mask, x.rank - mask.rank), value, x)
+
+
 LOOKUPS: dict[str, Callable[[Given], Any]] = {
     "embedding": lambda a: _read(a, a["weight"], _along(a["weight"], 0, a["indices"])),
     "index_select": lambda a: _read(a, a["self"], _rows(a)),
     "take_along_dim": _take_along,
     "index": lambda a: _read(a, a["self"], _advanced(a["self"], a["indices"])),
     **{name: _into_copy(write) for name, write in WRITES.items()},
+    "index_put": _index_put,
 }

@@ -28,6 +28,7 @@ from ucutlass.planner.values import Clock, Given, Unsupported, Value
 _FILLS: dict[str, str | int] = {
     **dict.fromkeys(("full", "full_like", "new_full"), "fill_value"),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), 0),
+    **dict.fromkeys(("empty", "empty_like", "new_empty"), 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
     "scalar_tensor": "s",
 }

@@ -192,7 +192,7 @@ def test_a_problem_or_a_program_is_known_by_its_content_whatever_its_suffix(cli)
         ("x[torch.where(x[:, 0] == 1)[0]]", "shape of this result"),
         ("x[x > 0]", "shape of this result"),
         ("x if len(torch.where(x == 1)[0]) else -x", "with a mask"),
-        ("x * x.sum().item()", "no .item()"),
+        ("x * x.argmax().item()", "no .item()"),
     ],
 )
 def test_a_shape_that_depends_on_values_is_not_sent_to_torch_where(cli, body, words):

@@ -201,7 +201,8 @@ def test_siblings_are_private_to_their_problem_and_leave_no_litter(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "body", ["x if x.sum() > 0 else -x", "x * x.max().item()", "torch.from_numpy(x.numpy() * 2)", "x[x > 0]"]
+    "body",
+    ["x if x.sum() > 0 else -x", "x[: x.argmax().item()]", "torch.from_numpy(x.numpy() * 2)", "x[x > 0]"],
 )
 def test_a_forward_that_reads_values_is_refused_at_its_line(tmp_path, capfd, body):
     problem = load_problem(write(tmp_path, CLEAN.replace("self.fc(x)", body)))

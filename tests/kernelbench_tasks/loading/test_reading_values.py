@@ -49,6 +49,11 @@ TRACED = {
         else:
             x = x - gain
         return x * gain""",
+    "assignments through masks": """y = torch.empty_like(x)
+        y[x > 0] = 1
+        y[x <= 0] = x.mean()
+        y[x[:, 0] > 1] = -2
+        return y""",
     "counts": "return torch.bincount(ids, minlength=7).cumsum(0)",
 }
 

@@ -16,6 +16,8 @@ SOLUTION = "solution.json"
 
 _ENTRY_POINT = """
 
+from torch import float32 as _ucutlass_float32
+
 _ucutlass_model = ModelNew()
 
 
@@ -47,7 +49,7 @@ def write_solution(format: str, model_file: Path, workload: Workload) -> Path:
     beside = next((name for name, spec in definition.inputs.items() if spec.shape), None)
     # A scalar that differs in each draw is a tensor to the model.
     given = (
-        f"torch.full((), {name}, dtype=torch.float32, device={beside}.device)"
+        f"{beside}.new_full((), {name}, dtype=_ucutlass_float32)"
         if beside and spec.shape is None and isinstance(value, Tensor)
         else name
         for (name, spec), value in inputs

@@ -61,7 +61,7 @@ def is_unknown(tensor: Tensor) -> bool:
 
 
 class Constants(TorchFunctionMode):
-    """Keeps the numbers of `torch.tensor(0.5)`, which a meta tensor would lose, and what follows from them."""
+    """Keeps the numbers of `torch.tensor(0.5)`, which a meta tensor loses, and what follows from them."""
 
     def __init__(self) -> None:
         super().__init__()

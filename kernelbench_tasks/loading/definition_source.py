@@ -168,15 +168,16 @@ def _distribution(name: str, spec: TensorSpec, sizes: list[str]) -> str:
 def problem_source(definition: Definition, case: Case, path: Path, drawn: Collection[int] = ()) -> str:
     """The scalars at the places `drawn` differ in each draw, so the model takes them as tensors."""
     writer = _Writer(definition, case, path)
+    axes, custom = "\n".join(writer.axes()), writer.custom()
     given, inputs = list(definition.inputs), [writer.input(*item) for item in definition.inputs.items()]
     for at in drawn:
         given[at], inputs[at] = f"{given[at]}.item()", f"_torch.full((), {inputs[at]}, dtype=_torch.float32)"
     return _PROBLEM.format(
         reference=definition.reference.rstrip(),
         entry=definition.custom_inputs_entrypoint,
-        axes="\n".join(writer.axes()),
+        axes=axes,
         arguments=", ".join(definition.inputs),
         given=", ".join(given),
-        custom=writer.custom(),
+        custom=custom,
         inputs="\n".join(f"        {each}," for each in inputs),
     )

@@ -140,6 +140,18 @@ def test_each_mode_is_simulated_with_its_known_error(mode, error):
     assert simulated_error(f".with_precision({mode})", 512, torch.randn) == pytest.approx(error, rel=0.35)
 
 
+def test_each_matrix_of_a_batch_is_rounded_as_it_is_alone():
+    def simulated(batch, a, b):
+        text = f"ucutlass 1 input a: f32[{batch}M=8, K=600] input b: f32[{batch}K, N=24] y = gemm(a, b) return y"
+        return simulate(lower(ucutlass.parse(text)), [a, b], {})[0]
+
+    a, b = torch.randn(70, 8, 600), torch.randn(70, 600, 24)
+    exact, together = a.double() @ b.double(), simulated("B=70, ", a, b)
+    for at in (0, 69):
+        errors = [(each - exact[at]).norm() for each in (together[at], simulated("", a[at], b[at]))]
+        assert errors[0] == pytest.approx(errors[1], rel=0.1) and errors[0] > 1e-6 * exact[at].norm()
+
+
 def test_a_long_positive_sum_needs_promotion():
     assert simulated_error(".with_schedule(pingpong).with_promotion(0)", 2**17, torch.rand) > 3e-4
     assert simulated_error(".with_schedule(pingpong)", 2**17, torch.rand) < 5e-6

@@ -142,7 +142,9 @@ def test_each_mode_is_simulated_with_its_known_error(mode, error):
 
 def test_each_matrix_of_a_batch_is_rounded_as_it_is_alone():
     def simulated(batch, a, b):
-        text = f"ucutlass 1 input a: f32[{batch}M=8, K=600] input b: f32[{batch}K, N=24] y = gemm(a, b) return y"
+        text = (
+            f"ucutlass 1 input a: f32[{batch}M=8, K=600] input b: f32[{batch}K, N=24] y = gemm(a, b) return y"
+        )
         return simulate(lower(ucutlass.parse(text)), [a, b], {})[0]
 
     a, b = torch.randn(70, 8, 600), torch.randn(70, 600, 24)

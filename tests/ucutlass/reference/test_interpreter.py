@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import ucutlass
+from ucutlass.codegen.template import Rounding
 from ucutlass.compiler.lowering import lower
 from ucutlass.compiler.targets import for_gpu
 from ucutlass.gpus import find_gpu
 from ucutlass.language.ops import OPS
 from ucutlass.reference.interpreter import simulate
+from ucutlass.reference.rounding import multiply_rounded
 
 
 def softplus(x):
@@ -141,17 +143,10 @@ def test_each_mode_is_simulated_with_its_known_error(mode, error):
 
 
 def test_each_matrix_of_a_batch_is_rounded_as_it_is_alone():
-    def simulated(batch, a, b):
-        text = (
-            f"ucutlass 1 input a: f32[{batch}M=8, K=600] input b: f32[{batch}K, N=24] y = gemm(a, b) return y"
-        )
-        return simulate(lower(ucutlass.parse(text)), [a, b], {})[0]
-
     a, b = torch.randn(70, 8, 600), torch.randn(70, 600, 24)
-    exact, together = a.double() @ b.double(), simulated("B=70, ", a, b)
-    for at in (0, 69):
-        errors = [(each - exact[at]).norm() for each in (together[at], simulated("", a[at], b[at]))]
-        assert errors[0] == pytest.approx(errors[1], rel=0.1) and errors[0] > 1e-6 * exact[at].norm()
+    rounding = Rounding("bf16x3", kept_bits=25, block=16, promotion=256)
+    alone = torch.stack([multiply_rounded(*pair, rounding) for pair in zip(a, b, strict=True)])
+    torch.testing.assert_close(multiply_rounded(a, b, rounding), alone, rtol=3e-7, atol=1e-6)
 
 
 def test_a_long_positive_sum_needs_promotion():

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import ucutlass
+from ucutlass.codegen.template import Rounding
 from ucutlass.compiler.lowering import lower
 from ucutlass.compiler.targets import for_gpu
 from ucutlass.gpus import find_gpu
 from ucutlass.language.ops import OPS
 from ucutlass.reference.interpreter import simulate
+from ucutlass.reference.rounding import multiply_rounded
 
 
 def softplus(x):
@@ -146,6 +148,13 @@ def simulated_error(options, k, draw, gpu="h100-sxm"):
 )
 def test_each_mode_is_simulated_with_its_known_error(mode, error):
     assert simulated_error(f".with_precision({mode})", 512, torch.randn) == pytest.approx(error, rel=0.35)
+
+
+def test_each_matrix_of_a_batch_is_rounded_as_it_is_alone():
+    a, b = torch.randn(70, 8, 600), torch.randn(70, 600, 24)
+    rounding = Rounding("bf16x3", kept_bits=25, block=16, promotion=256)
+    alone = torch.stack([multiply_rounded(*pair, rounding) for pair in zip(a, b, strict=True)])
+    torch.testing.assert_close(multiply_rounded(a, b, rounding), alone, rtol=3e-7, atol=1e-6)
 
 
 def test_a_long_positive_sum_needs_promotion():

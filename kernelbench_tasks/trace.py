@@ -22,6 +22,7 @@ from kernelbench_tasks.loading.constants import Constants, are_numbers
 from kernelbench_tasks.loading.numbers import Numbers
 from kernelbench_tasks.problem import Problem, user_code
 from ucutlass.errors import InputError
+from ucutlass.language.kinds.recurrent import GATES
 
 _HINT = (
     "forward must run on the given inputs without reading their values: no .item() for a size or an index, "
@@ -76,10 +77,7 @@ def _stand_in(op: Any, results: Callable[..., Any]) -> Any:
     return getattr(torch.ops.ucutlass_trace, name.partition("::")[2]).default
 
 
-_RECURRENCES = {
-    getattr(torch, name): getattr(torch.ops.aten, name).input
-    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
-}
+_RECURRENCES = {getattr(torch, name): getattr(torch.ops.aten, name).input for name in GATES}
 _BATCH_NORM = torch.ops.aten.batch_norm.default
 _STAND_INS = {op: _stand_in(op, _recurrence_results) for op in _RECURRENCES.values()}
 _STAND_INS[_BATCH_NORM] = _stand_in(_BATCH_NORM, lambda input, *_: torch.empty_like(input))

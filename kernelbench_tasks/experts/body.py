@@ -23,7 +23,7 @@ from kernelbench_tasks.experts.symbols import (
     Symbol,
     name_of,
 )
-from ucutlass.planner.aten import is_pointwise, tensors_in
+from ucutlass.planner.aten import DRAW_WORDS, is_pointwise, tensors_in
 
 _ALL = slice(None)
 _CASTS = ("to", "type_as", "float", "half", "bfloat16", "contiguous")
@@ -32,7 +32,6 @@ _ARITHMETIC = ("radd", "rsub", "rmul", "rpow", "truediv", "rdiv", "rtruediv", "s
 _ALONG_AN_AXIS = {"chunk": 2, "split": 2} | dict.fromkeys(
     ("unsqueeze", "sum", "mean", "amax", "max", "min", "softmax"), 1
 )
-_DRAWS = ("rand", "dropout", "bernoulli", "normal", "multinomial")
 _IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "idiv")
 
 
@@ -100,7 +99,7 @@ class Body(TorchFunctionMode):
         if is_store:
             return self._add(*args, **kwargs) if name == "index_add_" else self._assign(*args)
         overwrites = name.endswith("_") or name in _IN_PLACE or "out" in kwargs or kwargs.get("inplace")
-        _require(not overwrites and not any(word in name for word in _DRAWS), name)
+        _require(not overwrites and not any(word in name for word in DRAW_WORDS), name)
         if not symbols:
             return func(*args, **kwargs)
         result = self._symbolic(func, name, args, kwargs)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kernelbench_tasks.loading.constants import is_unknown
 from kernelbench_tasks.loading.numbers import Number
+from ucutlass.planner.aten import DRAW_WORDS
 
 # The name by which the edited code knows the class `Branch`.
 BRANCH = "__branch__"
@@ -23,7 +24,7 @@ if {_STATE}.condition is not None: ...
 _RESTORE = f"if {{name!r}} in {_STATE}.before: {{name}} = {_STATE}.before[{{name!r}}]"
 _SELECT = f"{{name}} = {_STATE}.select({{name!r}}, locals())"
 # Words in the names of functions that draw random numbers or update statistics.
-_EFFECTS = ("rand", "dropout", "bernoulli", "normal", "multinomial", "batch_norm", "instance_norm")
+_EFFECTS = (*DRAW_WORDS, "batch_norm", "instance_norm")
 
 
 class Branch:

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 HALVES = (torch.float16, torch.bfloat16)
 MATMULS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum")
+# Words in the names of torch's functions that draw random numbers.
+DRAW_WORDS = ("rand", "dropout", "bernoulli", "normal", "multinomial")
 
 
 class Intercept(TorchDispatchMode):

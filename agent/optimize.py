@@ -25,7 +25,7 @@ from agent.search.workaround import (
     failure_from,
     find_workaround,
     is_machine_fault,
-    is_ours,
+    may_have_workaround,
     plan_with_workaround,
 )
 from agent.settings import NO_SANDBOX, Budget, Method
@@ -113,7 +113,7 @@ def _own_failure(search: Search) -> Failure | None:
 
 
 def _start(search: Search, planned: Lowered, with_model: bool) -> str:
-    """Verifies and tunes the planner's program. Any op that it gets wrong is left to PyTorch."""
+    """Verifies and tunes the planner's program. If it fails, a plan with a workaround is tried."""
     for number in range(MOST_WORKAROUNDS + 1):
         key, stopped, failure = f"mend {number}", "no_kernel", None
         if not search.folder.find(key):
@@ -125,11 +125,11 @@ def _start(search: Search, planned: Lowered, with_model: bool) -> str:
                     raise
                 failure = failure_from(error, "emulate")
                 search.record(Verdict(format_program(planned.program), failure=failure), "planner")
-            if number == MOST_WORKAROUNDS or not (failure and is_ours(failure, search.workload)):
+            if number == MOST_WORKAROUNDS or not (failure and may_have_workaround(failure, search.workload)):
                 break
         workaround = Workaround(**search.folder.once(key, "mend", functools.partial(_find, search, failure)))
         search.warn(workaround.note)
-        if not workaround.left:
+        if not workaround.helps:
             break
         search.workload, planned = plan_with_workaround(PatchedWorkload(search.workload, workaround))
     return stopped
@@ -137,7 +137,7 @@ def _start(search: Search, planned: Lowered, with_model: bool) -> str:
 
 def _find(search: Search, failure: Failure | None) -> dict[str, object]:
     assert failure
-    search.observer.status("finding the ops that the planner gets wrong")
+    search.observer.status("finding a plan that passes")
     return find_workaround(search.workload, failure, search.deadline)._asdict()
 
 

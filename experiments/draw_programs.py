@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 
 from ucutlass.language.kinds.map import Window
-from ucutlass.language.ops import OPS
+from ucutlass.language.ops import OPS, TO_F64
 from ucutlass.language.precisions import PRECISIONS
 from ucutlass.language.reductions import REDUCTIONS
 
@@ -34,7 +34,7 @@ MOST_MAP_ELEMENTS = 40_000
 
 
 def _pointwise(rng: random.Random, values: Sequence[str]) -> str:
-    op = rng.choice(list(OPS.values()))
+    op = rng.choice([op for op in OPS.values() if op.name != TO_F64])
     operands = ", ".join(["{0}", "{1}"][: op.operands])
     plain = f"{{0}} {op.infix} {{1}}" if op.infix else f"{op.name}({operands})"
     return GUARDED.get(op.name, plain).format("it", f"({rng.choice(values)})")

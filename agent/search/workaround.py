@@ -1,6 +1,7 @@
-"""Where the planner's own program fails a check, finds the ops at fault and leaves those to PyTorch.
+"""Where the planner's own program fails a check, finds another that passes.
 
-The search starts with every op left to PyTorch, and takes back as many as the check allows, by halves.
+A program that misses the tolerance is first tried with its decays in f64. Otherwise the ops at fault are left
+to PyTorch. That search starts with every op left, and takes back as many as the check allows, by halves.
 """
 
 import functools
@@ -23,26 +24,33 @@ from ucutlass.planner.plan import Plan
 
 MOST_CHECKS = 32
 OUR_FAULT = "this is a fault of ucutlass-agent, not of the model"
+IN_F64 = "in fp32 the result missed the tolerance, so running sums and their exponentials are computed in f64"
 
 
 class Workaround(NamedTuple):
-    """`left` names the graph's nodes that stay with PyTorch, and is empty where that would not help."""
+    """`left` names the graph's nodes that stay with PyTorch."""
 
     left: list[str]
     note: str
+    decays_in_f64: bool = False
+
+    @property
+    def helps(self) -> bool:
+        return bool(self.left) or self.decays_in_f64
 
 
 class PatchedWorkload(Workload):
-    """The same workload, with a plan that leaves the ops at fault to PyTorch."""
+    """The same workload, with a plan that has the workaround."""
 
     def __init__(self, workload: Workload, workaround: Workaround) -> None:
         planned = ("plan", "regions", "repeats")
         vars(self).update({name: value for name, value in vars(workload).items() if name not in planned})
         self.original, self.workaround = workload, workaround
 
-    def plan_without(self, kept: Set[str]) -> Plan:
-        planned = self.original.plan_without({*kept, *self.workaround.left})
-        return planned._replace(warnings=(*planned.warnings, self.workaround.note))
+    def plan_without(self, kept: Set[str], decays_in_f64: bool = False) -> Plan:
+        own = self.workaround
+        planned = self.original.plan_without({*kept, *own.left}, decays_in_f64 or own.decays_in_f64)
+        return planned._replace(warnings=(*planned.warnings, own.note))
 
 
 def is_machine_fault(error: Exception) -> bool:
@@ -55,11 +63,21 @@ def failure_from(error: Exception, stage: str) -> Failure:
     return Failure(stage, cause.strip().partition("\n")[0][:300])
 
 
-def is_ours(failure: Failure, workload: Workload) -> bool:
+def _is_ours(failure: Failure, workload: Workload) -> bool:
     """Whether the planner is at fault. It is not if the user's own precision or tolerance is out of reach."""
     asked = workload.settings
     is_chosen = asked.precision != "auto" or (asked.rtol, asked.atol) != (None, None)
     return not (is_chosen and failure.kind == "tolerance")
+
+
+def _may_gain_from_f64(failure: Failure, workload: Workload) -> bool:
+    if failure.kind != "tolerance" or workload.subproblems:
+        return False
+    return workload.plan_without(frozenset(), decays_in_f64=True).program != workload.draft
+
+
+def may_have_workaround(failure: Failure, workload: Workload) -> bool:
+    return _is_ours(failure, workload) or _may_gain_from_f64(failure, workload)
 
 
 def _stages_that_pass(workload: Workload, until: str) -> int | None:
@@ -82,6 +100,11 @@ def _stages_that_pass(workload: Workload, until: str) -> int | None:
 def find_workaround(workload: Workload, failure: Failure, deadline: float = math.inf) -> Workaround:
     """`deadline` is a time on the monotonic clock."""
     failed = f"the planner's program failed at {failure.stage} ({failure.message})"
+    until, in_f64 = max(failure.stage, "legal", key=CHECKS.index), Workaround([], IN_F64, True)
+    if _may_gain_from_f64(failure, workload) and _stages_that_pass(PatchedWorkload(workload, in_f64), until):
+        return in_f64
+    if not _is_ours(failure, workload):
+        return Workaround([], f"{failed}, and does so with its running sums in f64")
     if workload.subproblems:
         return Workaround([], f"{failed}: {OUR_FAULT}")
     # A view computes nothing, and PyTorch may refuse one on the strides that a stage gives.
@@ -90,7 +113,6 @@ def find_workaround(workload: Workload, failure: Failure, deadline: float = math
 
     @functools.cache
     def stages(left: frozenset[str]) -> int | None:
-        until = max(failure.stage, "legal", key=CHECKS.index)
         return _stages_that_pass(PatchedWorkload(workload, Workaround([*left], "")), until) if left else None
 
     left, waiting = frozenset(ops), [ops]

@@ -80,9 +80,9 @@ class Workload:
     def plan(self) -> Plan:
         return self._chain[0] if self.subproblems else self.plan_without(frozenset())
 
-    def plan_without(self, kept: Set[str]) -> Plan:
+    def plan_without(self, kept: Set[str], decays_in_f64: bool = False) -> Plan:
         """Plans the graph, and leaves the nodes that `kept` names to PyTorch."""
-        return plan_graph(self.graph, trace(self.small), kept)
+        return plan_graph(self.graph, trace(self.small), kept, decays_in_f64)
 
     @cached_property
     def regions(self) -> list[Region]:

@@ -1,15 +1,16 @@
 """Turns terms into lines of C++. Every stage and target shares it."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ucutlass.codegen.source import Epilogue
 from ucutlass.language import ir
-from ucutlass.language.ops import INDEX, OPS, POSITION
-from ucutlass.language.terms import Term, power_of
+from ucutlass.language.ops import IN_F64, INDEX, OPS, POSITION
+from ucutlass.language.terms import Term, is_whole_scalar, power_of
 
 ELEMENTS = {
-    **{dtype: dtype.upper() for dtype in (*ir.KERNEL_DTYPES, "e4m3", "e8m0")},
+    **{dtype: dtype.upper() for dtype in (*ir.KERNEL_DTYPES, "f64", "e4m3", "e8m0")},
     **{dtype: f"Whole<{ir.DTYPES[dtype].torch}_t>" for dtype in ir.INTEGER_DTYPES},
     "bool": "Bool",
     # Pairs are only copied.
@@ -22,7 +23,7 @@ EXACT_IN_FLOAT = ir.Number(2**24)
 
 
 def cuda_type(term: Term) -> str:
-    return "float" if term.kind == "float" else "int64_t"
+    return "double" if term.is_f64 else "float" if term.kind == "float" else "int64_t"
 
 
 def fill(template: str, given: Mapping[str, str]) -> str:
@@ -30,7 +31,7 @@ def fill(template: str, given: Mapping[str, str]) -> str:
 
 
 class Scalars:
-    """A kernel's run-time arguments. Its code then holds no constant of the program, whole numbers aside."""
+    """A kernel's run-time arguments. Its code then holds no constant but whole numbers and those in f64."""
 
     def __init__(self) -> None:
         self.values: list[ir.Expr] = []
@@ -48,6 +49,15 @@ class Scalars:
             return f"int64_t({value.value})"
         parts = (ir.Call(op, (value, EXACT_IN_FLOAT)) for op in ("floor_divide", "remainder"))
         return f"whole_number({', '.join(self.slot(part, part) for part in parts)})"
+
+    def double(self, value: ir.Expr) -> str:
+        """A slot is a float, so the kernel works out what is no whole number."""
+        if is_whole_scalar(value):
+            return f"double({self.integer(value)})"
+        if isinstance(value, ir.Call):
+            return f"({fill(IN_F64[value.op], dict(zip('xy', map(self.double, value.args), strict=False)))})"
+        assert isinstance(value, ir.Number)
+        return f"({value.value!r})" if math.isfinite(value.value) else f"double({self.slot(value, value)})"
 
 
 class Writer:
@@ -82,6 +92,9 @@ class Writer:
             self.lines.append(f"{cuda_type(term)} const {self.values[term]} = {code};")
         return f"float({self.values[term]})" if as_float and term.kind != "float" else self.values[term]
 
+    def _double(self, term: Term) -> str:
+        return self.scalars.double(term.scalar) if term.op == "scalar" else f"double({self.value(term)})"
+
     def _pointwise(self, term: Term) -> str:
         if term.op == POSITION:
             return "0" if term.shape[0] == 1 else self.position(term)
@@ -92,10 +105,10 @@ class Writer:
         if power := power_of(term):
             return fill(power, {"x": self.value(term.args[0], True)})
         whole = {"x"} if term.op == "where" else set(op.parameters[op.operands :] * op.literal)
-        given = {
-            name: self.value(arg, not (term.is_integral or name in whole))
-            for name, arg in zip(op.parameters, term.args, strict=True)
-        }
+        given = {}
+        for name, arg in zip(op.parameters, term.args, strict=True):
+            as_float = not (term.is_integral or name in whole)
+            given[name] = self._double(arg) if as_float and term.takes_f64 else self.value(arg, as_float)
         if op.positional:
             given["row"], given["column"] = self.place(term)
         return fill(term.cuda, given)

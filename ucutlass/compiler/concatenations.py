@@ -120,7 +120,8 @@ def concatenation_of(stage: TypedStage, typed: Typed, lengths: Lengths) -> Conca
     (output,), sizes = stage.outputs, stage.node.sizes
     if not (choice := _choice(output.term)) or (position := choice[0]).shape[0] == 1:
         return None
-    if 0 in typed.program.sizes(stage.domain):
+    # On its own, a part that is a number would be stored as a float.
+    if 0 in typed.program.sizes(stage.domain) or any(term.is_f64 for term in stage.terms):
         return None
     total = ir.size_of(position.shape[:1])
     if any(size.dim != total for size in sizes) or sizes[1:]:

@@ -38,7 +38,7 @@ KERNEL_DTYPES = ("f32", "f16", "bf16")
 # Two floats of 4 bits, the first in the low bits.
 PAIRS = "e2m1x2"
 # Only ops that are left to PyTorch have these, and a gemm's operands may be pairs.
-TORCH_ONLY_DTYPES = ("f64", "c64", "c128", PAIRS)
+TORCH_ONLY_DTYPES = ("c64", "c128", PAIRS)
 INTEGER_DTYPES = ("i64", "i32", "i16", "i8", "u8", "bool")
 
 Dim = str | int

@@ -60,6 +60,7 @@ COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "
 DIAGONAL = (("diagonal", 0),)
 # By the type that they round to.
 ROUNDINGS = {"f16": "to_f16", "bf16": "to_bf16"}
+TO_F64 = "to_f64"
 INTEGER_CASTS = {"i8": "char", "u8": "byte", "i16": "short", "i32": "int", "i64": "long"}
 # Of integers, these give 0 where the divisor is 0.
 DIVISIONS = ("floor_divide", "remainder", "fmod")
@@ -104,6 +105,7 @@ _TABLE = (
     Op("trunc", "trunc", "truncf(x)", 4, aten=("fix",), decides=1),
     Op("to_f16", "Tensor.half", "to_f16(x)", 2, decides=1),
     Op("to_bf16", "Tensor.bfloat16", "to_bf16(x)", 1, decides=1),
+    Op(TO_F64, "Tensor.double", "x", 1),
     Op("to_e4m3", "Tensor.to", "to_e4m3(x)", 7, keywords=(("dtype", "float8_e4m3fn"),), decides=1),
     Op("to_e8m0", "Tensor.to", "to_e8m0(x)", 4, keywords=(("dtype", "float8_e8m0fnu"),), decides=1),
     *(
@@ -154,6 +156,23 @@ _TABLE = (
 
 OPS = {op.name: op for op in _TABLE}
 INFIX = {op.infix: op.name for op in _TABLE if op.infix}
+
+# The ops that take f64, each with its C++. They round as eager does, and so fuse no product with a sum.
+IN_F64 = {
+    **{
+        name: OPS[name].cuda
+        for name in (TO_F64, "mul", "neg", "min", "max", "clamp", "where", "triu", "tril")
+    },
+    **{name: OPS[name].cuda for name in (*COMPARISONS, *ROUNDINGS.values())},
+    **{name: f"{name}(x)" for name in ("sqrt", "exp", "log", "floor", "ceil", "trunc")},
+    "add": "__dadd_rn(x, y)",
+    "sub": "__dsub_rn(x, y)",
+    "div": "x / y",
+    "rsqrt": "1.0 / sqrt(x)",
+    "abs": "fabs(x)",
+    "pow": "pow(x, y)",
+    "round": "rint(x)",
+}
 
 # powf costs some 70 instructions. torch special-cases the same exponents. Each has its exact form second.
 POWERS = {

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ucutlass.language.ops import OPS, POSITION, POSITION_ROW, PRODUCT_ROWS, Function, Op
+from ucutlass.language.ops import IN_F64, OPS, POSITION, POSITION_ROW, PRODUCT_ROWS, Function, Op
 
-# The accumulators of cuda/reducers.cuh and spread.cuh, and their sizes in bytes.
+# The accumulators of cuda/reducers.cuh, spread.cuh and f64.cuh, and their sizes in bytes.
 STATES = {
     "Sum": 4,
+    "SumF64": 8,
     "Product": 4,
     "Max": 4,
     "Min": 4,
@@ -110,6 +111,7 @@ _TABLE = (
 )
 
 REDUCTIONS = {row.name: row for row in _TABLE}
+TAKING_F64 = (*IN_F64, "sum", "cumsum")
 # Only a conv stage has these. Each reduces a window: of its input with weights, or of its result.
 CONVOLVE, DEPTHWISE, POOLS = "convolve", "depthwise", ("max_pool", "avg_pool")
 CONV_ROWS = {

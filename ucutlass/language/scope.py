@@ -7,10 +7,11 @@ from ucutlass.errors import ProgramError, Span
 from ucutlass.language import ir
 from ucutlass.language.layouts import Strides, channels_last, contiguous
 from ucutlass.language.names import NON_FINITE, WORDS, closest, stores
-from ucutlass.language.ops import INDEX, INTEGER_CASTS, POSITION
+from ucutlass.language.ops import INDEX, INTEGER_CASTS, POSITION, TO_F64
 from ucutlass.language.terms import (
     MAX_RANK,
     MAX_TENSORS,
+    ONLY_MAPS_HOLD_F64,
     Shape,
     Term,
     TermBuilder,
@@ -67,20 +68,22 @@ class Scope:
         self.used.add(name)
         return self.types[name]
 
-    def load(self, name: ir.Name | ir.Operand, integers: bool = False) -> Term:
+    def load(self, name: ir.Name | ir.Operand, integers: bool = False, f64: bool = False) -> Term:
         type = self.read(name.name, name.span)
         if type.dtype == ir.PAIRS and isinstance(name, ir.Name):
             hint = "make it an operand of a gemm, or read its bytes through aten.view(…, torch.uint8)"
             raise ProgramError(f"{name.name} is {type}, which no step can read", hint, name.span)
         if type.dtype in set(ir.TORCH_ONLY_DTYPES) - {ir.PAIRS} or len(type.shape) > MAX_RANK:
-            message = (
-                f"{name.name} is {type}; a stage reads no f64 or complex type, and at most {MAX_RANK} axes"
-            )
+            message = f"{name.name} is {type}; a stage reads no complex type, and at most {MAX_RANK} axes"
             raise ProgramError(message, "leave this op to PyTorch, as an aten statement", name.span)
+        if (of_f64 := type.dtype == "f64") and not f64:
+            raise ProgramError(
+                f"{name.name} is f64, which this stage cannot read", ONLY_MAPS_HOLD_F64, name.span
+            )
         if kind_of(type.dtype) != "float" and not integers:
             hint = "do this step in a map stage, which reads integers too"
             raise ProgramError(f"{name.name} is {type.dtype}, and a gemm reads floats", hint, name.span)
-        return Term("load", (), type.shape, kind_of(type.dtype), name.name, span=name.span)
+        return Term("load", (), type.shape, kind_of(type.dtype), name.name, span=name.span, of_f64=of_f64)
 
     def steps(
         self,
@@ -102,7 +105,11 @@ class Scope:
         for size in stage.sizes:
             self.define_size(size)
         builder = TermBuilder(
-            self.bound_dims, lambda name: self.load(name, integers), reduced, allowed, most_tensors
+            self.bound_dims,
+            lambda name: self.load(name, integers, TO_F64 in own),
+            reduced,
+            allowed,
+            most_tensors,
         )
         if isinstance(first, ir.Name):
             self.read(first.name, first.span)
@@ -168,9 +175,10 @@ class Scope:
 
 def check_store(name: str, dtype: str, value: Term, span: Span) -> None:
     allowed = (*ir.KERNEL_DTYPES, "e4m3", "e8m0") + ir.INTEGER_DTYPES * (value.kind != "float")
+    allowed += ("f64",) * value.is_f64
     if dtype not in allowed:
         hint = f"use one of {', '.join(allowed)}"
-        hint += f", or end in to_{dtype}(it)" * (dtype in INTEGER_CASTS)
+        hint += f", or end in to_{dtype}(it)" * (dtype in (*INTEGER_CASTS, "f64"))
         raise ProgramError(f"{name} cannot be stored as {dtype}", hint, span)
 
 

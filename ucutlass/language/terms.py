@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ucutlass.errors import ProgramError, Span
 from ucutlass.language import ir
 from ucutlass.language.ops import (
     DIVISIONS,
     HOST_OPS,
+    IN_F64,
     INDEX,
     KEEPING_BOOL,
     OPS,
@@ -16,9 +18,10 @@ from ucutlass.language.ops import (
     POWERS,
     PRODUCT_ROWS,
     STORES,
+    TO_F64,
     WHOLE_HOST_OPS,
 )
-from ucutlass.language.reductions import CONV_ROWS, FUNCTIONS, REDUCTIONS, Reduction
+from ucutlass.language.reductions import CONV_ROWS, FUNCTIONS, REDUCTIONS, TAKING_F64, Reduction
 
 MAX_OPS = 128
 MAX_TENSORS = 8
@@ -29,6 +32,10 @@ MAX_SUBSCRIPTS = 27
 MAX_REDUCTIONS = 8
 # Forming an address and checking its bounds, for each index. A vector's elements mostly share that work.
 INDEX_FLOPS = 2
+# The special function unit has no f64, so such a function takes about this many times the instructions.
+F64_ROUTINE = 5
+
+ONLY_MAPS_HOLD_F64 = "do this step in a map stage without a window, and store its result as f32"
 
 Shape = tuple[ir.Dim, ...]
 
@@ -37,8 +44,8 @@ Shape = tuple[ir.Dim, ...]
 class Term:
     """`op` is a function's name, or a leaf: "load" of `name`, "scalar", or "product" for a gemm's sum.
 
-    `kind` is "float", "int" or "bool". Floats are computed in fp32, and the others in 64 bits. An `exact`
-    term feeds a decision; see decisions.py.
+    `kind` is "float", "int" or "bool". Floats are computed in fp32 unless an operand is f64, and the others
+    in 64 bits. An `exact` term feeds a decision; see decisions.py.
 
     The leaf "position" counts along the first axis of its shape. "index" reads the tensor `name`. Each axis
     of that either follows the result's axis in `axes`, counted from the end, or has None there and takes the
@@ -56,6 +63,17 @@ class Term:
     exact: bool = False
     axes: tuple[int | None, ...] = ()
     extents: Shape = ()
+    # Whether the tensor `name` holds f64.
+    of_f64: bool = False
+
+    @cached_property
+    def takes_f64(self) -> bool:
+        """Whether its function works in f64."""
+        return self.op == TO_F64 or (self.op in FUNCTIONS and any(arg.is_f64 for arg in self.args))
+
+    @property
+    def is_f64(self) -> bool:
+        return self.of_f64 or (self.kind == "float" and self.takes_f64)
 
     @property
     def indices(self) -> tuple["Term", ...]:
@@ -85,11 +103,13 @@ class Term:
     @property
     def is_scaling(self) -> bool:
         """Whether it is a division that a kernel does as a product with the host's reciprocal."""
-        return self.op == "div" and self.args[-1].op == "scalar" and not self.exact
+        return self.op == "div" and self.args[-1].op == "scalar" and not (self.exact or self.takes_f64)
 
     @property
     def cuda(self) -> str:
         """The C++ of its function, in the exact form if it feeds a decision."""
+        if self.takes_f64 and not self.reduction:
+            return IN_F64[self.op]
         row = FUNCTIONS[self.op]
         is_exact = self.exact and row.exact and not self.is_integral
         return power_of(self) or (row.exact if is_exact else row.cuda)
@@ -145,6 +165,8 @@ def flops_of(terms: Iterable[Term]) -> int:
         if term.is_scaling:
             return 1
         row = FUNCTIONS[term.op]
+        if term.takes_f64 and not term.reduction:
+            return row.flops * (F64_ROUTINE if row.flops > 2 else 1)
         # An exact form that is more than one instruction takes about twice as many.
         is_slow = term.exact and row.exact and row.flops > 1 and not term.reduction
         return 4 if power_of(term) else row.flops * (2 if is_slow else 1)
@@ -154,7 +176,7 @@ def flops_of(terms: Iterable[Term]) -> int:
 
 def power_of(term: Term) -> str | None:
     """The C++ of a power whose exponent allows a short cut."""
-    is_constant = term.op == "pow" and term.args[-1].op == "scalar"
+    is_constant = term.op == "pow" and term.args[-1].op == "scalar" and not term.takes_f64
     forms = POWERS.get(getattr(term.args[-1].scalar, "value", 0)) if is_constant else None
     return forms[term.exact] if forms else None
 
@@ -220,7 +242,7 @@ def _joined(what: str, shapes: Iterable[Shape], span: Span) -> Shape:
 class TermBuilder:
     """Gives equal expressions one term. `load` types a tensor, and `reduced` a reduction's shape.
 
-    `allowed` says which of POSITION and INDEX the stage can hold.
+    `allowed` says which of POSITION, INDEX and TO_F64 the stage can hold.
     """
 
     def __init__(
@@ -274,6 +296,8 @@ class TermBuilder:
             return self.term(ir.Call("eq", (*node.args, ir.Number(0)), span=node.span))
         if (key := (node.op, *map(_key, args))) not in self.known:
             term = Term(node.op, args, span=node.span)
+            if term.takes_f64:
+                self._check_f64(term)
             self._add(key, self._reduction(term) if term.reduction else self._pointwise(term))
         return self.known[key]
 
@@ -287,6 +311,15 @@ class TermBuilder:
         is_counting = gives in ("int", "bits") or call.op in DIVISIONS or any(x.has_position for x in values)
         are_integers = gives != "float" and is_counting and all(arg.kind != "float" for arg in values)
         return tuple(map(_as_integer, args)) if are_integers else args
+
+    def _check_f64(self, term: Term) -> None:
+        if TO_F64 not in self.allowed:
+            raise ProgramError("this stage cannot hold f64", ONLY_MAPS_HOLD_F64, term.span)
+        numbers = (x.scalar for x in term.args if x.op == "scalar" and not is_whole_scalar(x.scalar))
+        for op in (term.op, *(x.op for x in ir.walk(tuple(numbers)) if isinstance(x, ir.Call))):
+            if op not in TAKING_F64:
+                hint = f"store the value as f32 and go on in a later stage; f64 has {', '.join(TAKING_F64)}"
+                raise ProgramError(f"{op} does not take f64", hint, term.span)
 
     def _require_allowed(self, call: ir.Call, what: str) -> None:
         if call.op not in self.allowed:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ucutlass.language import ir
 from ucutlass.language.kinds.map import Map, windows_of
 from ucutlass.language.ops import COMPARISONS, INTEGER_CASTS, KEEPING_BOOL, OPS, POSITION, ROUNDINGS
-from ucutlass.language.reductions import REDUCTIONS
+from ucutlass.language.reductions import REDUCTIONS, TAKING_F64
 from ucutlass.language.terms import MAX_RANK
 from ucutlass.planner.sizes import (
     ONE,
@@ -213,7 +213,7 @@ def _simplest(args: list[Value], shape: Shape) -> list[Value]:
         simple = arg.args[0] if arg.op == "expand.default" else arg
         if padded(simple.shape, len(shape)) == padded(simple.unreshaped.shape, len(shape)):
             simple = simple.unreshaped
-        if simple.kind != "scalar" and simple.literal and simple.is_current:
+        if simple.kind != "scalar" and simple.literal and simple.is_current and simple.dtype != "f64":
             simple = _in_type(arg.scalar(*simple.literal), simple.dtype)
         tried = [*args[:index], simple, *args[index + 1 :]]
         if any(x.kind != "scalar" for x in tried) and broadcast(*(x.shape for x in tried)) == shape:
@@ -235,8 +235,15 @@ def _pointwise(op: str, args: list[Value], dtype: str) -> Value:
     return Value(args[0].clock, "pointwise", op, tuple(map(push_reshape, args)), shape, dtype)
 
 
+def _computed_in(op: str, args: Sequence[Value]) -> str:
+    """The float type of a result: f32 however narrow the operands are, and f64 if one of them is."""
+    is_f64 = any(arg.dtype == "f64" for arg in args)
+    require(op in TAKING_F64 or not is_f64)
+    return "f64" if is_f64 else "f32"
+
+
 def call(op: str, *operands: Operand) -> Value:
-    """A pointwise op. A floating-point result is f32, whatever type the operands are stored in."""
+    """A pointwise op."""
     first = next(operand for operand in operands if isinstance(operand, Value))
     row = OPS[op]
     operands += tuple(default for _, default in row.constants[len(operands) - row.operands :])
@@ -253,7 +260,8 @@ def call(op: str, *operands: Operand) -> Value:
     keeps_kind = row.gives in ("same", "bits") and not any(arg.is_float for arg in values)
     require(keeps_kind or row.gives != "bits")
     is_choice = op in KEEPING_BOOL and all(arg.dtype == "bool" for arg in values)
-    dtype = "bool" if row.gives == "bool" or is_choice else "i64" if keeps_kind else "f32"
+    floats = _computed_in(op, args)
+    dtype = "bool" if row.gives == "bool" or is_choice else "i64" if keeps_kind else floats
     return _pointwise(op, args, dtype)
 
 
@@ -295,7 +303,7 @@ def cast(value: Value, dtype: str, copy: bool = False) -> Value:
     is_exact = dtype in (*ir.KERNEL_DTYPES, value.dtype) or (
         dtype in INTEGER_CASTS and _is_within(value, dtype)
     )
-    require(is_exact or f"to_{dtype}" in OPS)
+    require(is_exact or f"to_{dtype}" in (TAKING_F64 if value.dtype == "f64" else OPS))
     return _pointwise("cast" if is_exact else f"to_{dtype}", [value], dtype)
 
 
@@ -323,16 +331,17 @@ def reduce(op: str, value: Value, dims: int | Sequence[int] | None, *rest: Opera
     """Reduced axes stay, with the size 1."""
     row, axes = REDUCTIONS[op], axes_of(value, dims)
     require(value.is_float)
+    floats = _computed_in(op, [value])
     reduced = axes if row.gives == "row" else ()
     shape = tuple(ONE if axis in reduced else size for axis, size in enumerate(value.shape, -value.rank))
     if all(value.size(axis) is ONE for axis in axes) and row.nests:
-        return cast(value, "f32", copy=True)
+        return cast(value, floats, copy=True)
     if row.operands == 1 and (below := _before_reshape(value, axes, row.gives == "scan")):
         return reshape(reduce(op, *below, *rest), shape)
     rest += tuple(default for _, default in row.constants[len(rest) + 1 - row.operands :])
     args = (push_reshape(value), *(x if isinstance(x, Value) else value.scalar(x) for x in rest))
     live = tuple(axis for axis in axes if value.size(axis) is not ONE) or axes[-1:]
-    return Value(value.clock, "reduce", op, args, shape, "f32" if row.kind == "float" else "i64", axes=live)
+    return Value(value.clock, "reduce", op, args, shape, floats if row.kind == "float" else "i64", axes=live)
 
 
 def dropped(value: Value, axes: Sequence[int]) -> Value:

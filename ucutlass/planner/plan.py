@@ -294,10 +294,13 @@ def plan_subgraph(subgraph: Subgraph, plain: Set[str] = frozenset()) -> Plan:
 
 
 def plan_graph(
-    graph: ExportedProgram, counterpart: ExportedProgram | None = None, kept: Set[str] = frozenset()
+    graph: ExportedProgram,
+    counterpart: ExportedProgram | None = None,
+    kept: Set[str] = frozenset(),
+    decays_in_f64: bool = False,
 ) -> Plan:
     """Plans a whole graph. The nodes whose names are in `kept` stay with PyTorch.
 
     `counterpart` is the same forward traced at other sizes. It shows which numbers depend on a size.
     """
-    return plan_subgraph(whole(graph, counterpart or graph, kept))
+    return plan_subgraph(replace(whole(graph, counterpart or graph, kept), decays_in_f64=decays_in_f64))

@@ -13,10 +13,10 @@ from ucutlass.language import ir
 from ucutlass.language.layouts import VIEWS
 from ucutlass.language.pure_ops import PURE_OPS
 from ucutlass.language.terms import MAX_RANK
-from ucutlass.planner import layers, nodes
+from ucutlass.planner import f64, layers, nodes
 from ucutlass.planner.algebra import after, call, cast, joined, require, stored, wrapped
 from ucutlass.planner.aten import is_pointwise, op_name
-from ucutlass.planner.converters import converter_for
+from ucutlass.planner.converters import Converter, converter_for
 from ucutlass.planner.indexing import own_copy
 from ucutlass.planner.lookups import WRITES
 from ucutlass.planner.nodes import Unplannable, function_of, results_of
@@ -40,7 +40,10 @@ _SCALAR_TYPES = ("Tensor", "number", "float")
 
 
 class GraphReader:
-    """`effects` overwrite memory or move the generator on. `left` names the nodes that PyTorch runs."""
+    """`effects` overwrite memory or move the generator on. `left` names the nodes that PyTorch runs.
+
+    `widened` has the f64 values of the fp32 nodes that the subgraph wants in f64. Only such nodes read them.
+    """
 
     def __init__(self, subgraph: Subgraph) -> None:
         self.clock = Clock()
@@ -51,7 +54,9 @@ class GraphReader:
         self.left: set[str] = set()
         self.anchor = Value(self.clock, "scalar", "", (), (), "f32")
         self.last_store: Value | None = None
-        given = {}
+        self.widened: dict[Node, Value] = {}
+        self.is_widening = False
+        given, decays = {}, f64.decays(subgraph) if subgraph.decays_in_f64 else ()
         for node in (*self.sources, *subgraph.nodes):
             self.clock.origin, self.clock.seeds = node.name, []
             if node in self.sources:
@@ -60,6 +65,9 @@ class GraphReader:
                 self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
             elif self.is_new_table(node) or (node in subgraph.written and nodes.is_identity(node)):
                 self.values[node] = self.values[node.all_input_nodes[0]]
+            elif node in decays and (wide := self.widen(node)):
+                wide.shared |= len(node.users) > 1
+                self.widened[node], self.values[node] = wide, stored(cast(wide, "f32"))
             elif not self.is_counter(node):
                 self.values[node] = (
                     self.store(node) or self.fill(node) or self.convert(node) or self.fallback(node)
@@ -73,7 +81,7 @@ class GraphReader:
         dtype = results_of(node)[result].dtype
         if dtype not in nodes.DTYPE_NAMES:
             raise Unplannable(f"the language has no type for {dtype}, which {node.name} has")
-        return nodes.DTYPE_NAMES[dtype]
+        return "f64" if self.is_widening else nodes.DTYPE_NAMES[dtype]
 
     def shape(self, node: Node, result: int = 0) -> Shape:
         own, other = (results_of(each)[result].shape for each in (node, self.counterparts[node]))
@@ -102,7 +110,7 @@ class GraphReader:
 
     def converted(self, own: Any, counterpart: Any, scalars: bool = True) -> Any:
         if isinstance(own, Node):
-            return self.values.get(own)
+            return (self.is_widening and self.widened.get(own)) or self.values.get(own)
         if isinstance(own, list | tuple):
             return [self.converted(*pair, scalars) for pair in zip(own, counterpart, strict=True)]
         is_number = isinstance(own, int | float) and not isinstance(own, bool)
@@ -118,6 +126,14 @@ class GraphReader:
             first, second = (int(x) if is_scalar and isinstance(x, bool) else x for x in pair)
             arguments[item.name] = self.converted(first, second, is_scalar)
         return Given(arguments | {"shape": self.shape(node)}, counterpart, self.dtype(node), self.anchor)
+
+    def widen(self, node: Node) -> Value | None:
+        """An fp32 node's value in f64, unless PyTorch would have to compute it."""
+        self.is_widening = True
+        is_view = function_of(node) in VIEWS and node.all_input_nodes[0] in self.widened
+        value = self.convert(node) or (self.fallback(node) if is_view else None)
+        self.is_widening = False
+        return value
 
     def is_new_table(self, node: Node) -> bool:
         """Whether it copies a literal list of numbers. Each call builds a new tensor, so none is needed."""
@@ -151,6 +167,10 @@ class GraphReader:
         fits = all(t.numel() and t.dim() <= MAX_RANK and t.dtype not in refused for t in tensors)
         return fits and bool(results_of(node)) and node.name not in self.subgraph.kept
 
+    def has_f64(self, node: Node) -> bool:
+        tensors = (tensor for each in (node, *node.all_input_nodes) for tensor in results_of(each))
+        return self.is_widening or any(tensor.dtype == torch.float64 for tensor in tensors)
+
     def fill(self, node: Node) -> Value | None:
         if not (function_of(node) and self.fits(node)) or nodes.must_stay(node, self.subgraph.written):
             return None
@@ -170,7 +190,7 @@ class GraphReader:
         with what computes its value. Otherwise it has an epoch to itself.
         """
         write = WRITES.get(function_of(node).removesuffix("_"))
-        if not (write and nodes.overwrites(node) and self.fits(node)):
+        if not (write and nodes.overwrites(node) and self.fits(node)) or self.has_f64(node):
             return None
         aliases = nodes.aliases_so_far(node)
         if (
@@ -209,6 +229,8 @@ class GraphReader:
             return None
         # The language refuses some windows and paddings with a ProgramError.
         with contextlib.suppress(Unsupported, ProgramError):
+            if self.has_f64(node):
+                return self.convert_in_f64(node, converter)
             given = converter(self.arguments(node))
             require(given is not None)
             results = [self.finished(node, *each) for each in enumerate(tree_leaves(given))]
@@ -216,6 +238,18 @@ class GraphReader:
             self.effects += self.clock.seeds
             return results if isinstance(node.meta["val"], list | tuple) else results[0]
         return None
+
+    def convert_in_f64(self, node: Node, converter: Converter) -> Value:
+        arguments, is_leaving = self.arguments(node), self.dtype(node) != "f64"
+        tensors = [x for x in tree_leaves(dict(arguments)) if isinstance(x, Value) and x.kind != "scalar"]
+        # Beside a narrower tensor, torch may round the f64 one first.
+        require(not is_leaving or all(x.dtype == "f64" for x in tensors if x.is_float))
+        arguments.update(tree_map_only(Value, f64.entering, dict(arguments)))
+        first_serial = next(self.clock.serials)
+        require(isinstance(value := converter(arguments), Value) and not self.clock.seeds)
+        f64.require_in_f64([value], first_serial)
+        value = self.finished(node, 0, value)
+        return stored(value) if is_leaving else value
 
     def finished(self, node: Node, index: int, value: Value) -> Value:
         require([size.pair for size in value.shape] == [size.pair for size in self.shape(node, index)])

@@ -13,7 +13,7 @@ from ucutlass.language.kinds.gemm_operands import Gemm
 from ucutlass.language.kinds.map import Map
 from ucutlass.language.kinds.recurrent import Recurrent
 from ucutlass.language.kinds.sort import Sort
-from ucutlass.language.ops import ATTEND, POSITION, SCORES
+from ucutlass.language.ops import ATTEND, POSITION, SCORES, TO_F64
 from ucutlass.language.reductions import CONVOLVE
 from ucutlass.language.terms import MAX_RANK, kind_of
 from ucutlass.planner.attention_groups import query_source
@@ -150,6 +150,8 @@ def _fill(value: Value, name: str, writer: Writer) -> Map:
     step = ir.Step(writer.outside(value.scalar(*value.literal)))
     if not value.is_float and not isinstance(step.value, ir.Number):
         step = ir.Step(ir.Call("to_i64", (step.value,)))
+    elif value.dtype == "f64":
+        step = ir.Step(ir.Call(TO_F64, (step.value,)))
     return Map((ir.Result(name, writer.type(value)),), source, steps=(step,), sizes=sizes)
 
 
@@ -180,6 +182,8 @@ def _map(unit: Unit, results: Mapping[Value, str], writer: Writer) -> Map:
     sizes = writer.define(member.shape[0] for member in unit.members if member.op == POSITION)
     steps = write_steps(unit.members, first, results, writer.outside, writer.fresh)
     floats = source.dtype if source.dtype in ir.KERNEL_DTYPES else "f32"
+    # Beside f64, each float result states its type.
+    floats = "" if any(value.dtype == "f64" for value in (*unit.members, *loads)) else floats
     plain = {"float": floats, "int": "i64", "bool": "bool"}
     declared = tuple(
         ir.Result(name, writer.type(value) if pool or value.dtype != plain[kind_of(value.dtype)] else None)

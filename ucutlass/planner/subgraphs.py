@@ -29,6 +29,8 @@ class Subgraph:
     written: Set[Node]
     kept: Set[str] = frozenset()
     numbers: Mapping[Node, tuple[Any, Any]] = field(default_factory=dict)
+    # Whether the work that `f64.decays` finds is to be done in f64.
+    decays_in_f64: bool = False
 
 
 def _number(graph: ExportedProgram, path: str | None) -> Any:

@@ -61,13 +61,14 @@ def evaluate_terms(
     like: torch.Tensor,
     reduce: Callable[[Term, list[torch.Tensor]], torch.Tensor] | None = None,
 ) -> list[torch.Tensor]:
-    """Floats take the type of `like`, which is also the value of the "product" term."""
+    """Floats but those in f64 take the type of `like`, which is also the value of the "product" term."""
     values: dict[Term, torch.Tensor] = {}
+    unrounded: dict[Term, torch.Tensor] = {}
     for term in reachable(roots):
-        dtype = like.dtype if term.kind == "float" else torch.int64
+        dtype = torch.float64 if term.is_f64 else like.dtype if term.kind == "float" else torch.int64
         if term.op == "scalar":
             number = evaluate(encode_scalar(term.scalar), run.dims)
-            value = torch.tensor(
+            value = unrounded[term] = torch.tensor(
                 number, dtype=torch.float64 if term.kind == "float" else dtype, device=like.device
             )
         elif term.op == POSITION:
@@ -81,6 +82,8 @@ def evaluate_terms(
             value = run.tensors[term.name] if term.name else like
         elif term.reduction and reduce:
             value = reduce(term, [values[arg] for arg in term.operands])
+        elif term.takes_f64:
+            value = _pointwise(term, values | unrounded, torch.float64)
         else:
             value = _pointwise(term, values, like.dtype)
         values[term] = value.to(dtype)

@@ -92,3 +92,13 @@ def test_any_error_ends_in_a_message_and_in_json(cli, monkeypatch, error, status
     monkeypatch.setattr(commands, "_workload", fail)
     run = cli("plan", "problem.py", "--json")
     assert run.status == status and words in run.json["error"] and "Traceback" not in run.err
+
+
+@pytest.mark.wide
+@pytest.mark.kernel
+def test_decays_that_miss_the_tolerance_in_fp32_are_computed_in_f64(cli, write_problem, tmp_path):
+    forward = "sums = (x * 8 - 4.5).cumsum(-1) * 0.5\nreturn (sums[:, :1] - sums).exp()"
+    problem = write_problem(forward, sizes=(64, 128, 8))
+    run = cli("optimize", problem, "--rtol", "1e-6", "--atol", "0", "--out", tmp_path / "run", "--json").json
+    assert run["verified"] and not run["torch_ops"] and "to_f64" in run["program"]
+    assert workaround.IN_F64 in run["warnings"] and workaround.OUR_FAULT not in str(run["warnings"])

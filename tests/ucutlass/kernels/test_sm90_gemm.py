@@ -20,7 +20,7 @@ from ucutlass.codegen.scalar_function import epilogue_function
 from ucutlass.compiler.lowering import headers, lower
 from ucutlass.language.ir import DTYPES
 from ucutlass.language.kinds.gemm import GemmStage
-from ucutlass.language.ops import COMPARISONS, INTEGER_CASTS, OPS
+from ucutlass.language.ops import COMPARISONS, INTEGER_CASTS, OPS, TO_F64
 from ucutlass.language.terms import reachable
 from ucutlass.language.types import infer_types
 from ucutlass.reference.draws import draw_normal, draw_uniform, keeps
@@ -107,7 +107,8 @@ EVERY_OP = {
     "tril": ("tril(x, 3)", lambda x: x[None].tril(3)[0]),
     **{op: (f"{op}(x, 25)", functools.partial(getattr(torch, op), other=25)) for op in COMPARISONS},
 }
-EVERY_OP |= {op: (f"{op}(x)", getattr(F, op, None) or getattr(torch, op)) for op in OPS if op not in EVERY_OP}
+PLAIN_OPS = [op for op in OPS if op not in (*EVERY_OP, TO_F64)]
+EVERY_OP |= {op: (f"{op}(x)", getattr(F, op, None) or getattr(torch, op)) for op in PLAIN_OPS}
 
 
 def uniform(*shape, device, dtype=torch.float32):

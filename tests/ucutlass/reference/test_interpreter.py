@@ -72,6 +72,7 @@ CLOSED_FORMS = {
     # In float64, a cast rounds nothing.
     "to_f16": ("to_f16(it / 3)", lambda x: x / 3),
     "to_bf16": ("to_bf16(it / 3)", lambda x: x / 3),
+    "to_f64": ("to_f64(it) / 3", lambda x: x / 3),
     "to_e4m3": ("to_e4m3(it * 1.01)", lambda x: x),
     "to_e8m0": ("to_e8m0(it)", lambda x: 2 ** math.floor(math.log2(abs(x) * 4 / 3))),
     "floor_divide": ("it // 0.4", lambda x: x // 0.4),
@@ -110,7 +111,8 @@ CLOSED_FORMS = {
 def test_each_op_means_its_closed_form(op):
     expression, function = CLOSED_FORMS[op]
     points = [-4.0, -1.5, -0.25, 0.75, 2.25, 4.0]
-    text = f"ucutlass 1 input x: f32[M=6, K=1] input w: f32[K, 1] y = gemm(x, w) >> {expression} return y"
+    head = "map(x) >> it * w" if op == "to_f64" else "gemm(x, w)"
+    text = f"ucutlass 1 input x: f32[M=6, K=1] input w: f32[K, 1] y = {head} >> {expression} return y"
     result = ucutlass.interpret(text, torch.tensor(points)[:, None], torch.ones(1, 1))
     assert result.flatten().tolist() == pytest.approx([float(function(x)) for x in points], rel=1e-12)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from ucutlass.errors import ProgramError
 from ucutlass.language import ir
 from ucutlass.language.names import stores
-from ucutlass.language.ops import POSITION, STORE_SUM
+from ucutlass.language.ops import POSITION, STORE_SUM, TO_F64
 from ucutlass.language.reductions import REDUCTIONS
 from ucutlass.language.scope import Scope, axes_of, check_store, example_dims, without
 from ucutlass.language.stages import GemmShape, Kind, Sizes, TypedStage, volume
@@ -267,8 +267,9 @@ def type_map(scope: Scope, stage: Map) -> MapStage:
     def reduced(term: Term) -> Shape:
         return pooled or without(term.args[0].shape, axes_of(stage, len(term.args[0].shape)))
 
+    own = () if windows else (TO_F64,)
     named, updates = scope.steps(
-        stage, stage.source, reduced, integers=True, subscripts=True, most_tensors=MAX_WIDE_TENSORS
+        stage, stage.source, reduced, integers=True, subscripts=True, own=own, most_tensors=MAX_WIDE_TENSORS
     )
     ends_in_store = bool(stage.steps) and stores(stage.steps[-1])
     results = stage.results[ends_in_store:]
@@ -287,7 +288,7 @@ def type_map(scope: Scope, stage: Map) -> MapStage:
     floats = source.dtype if source.dtype in ir.KERNEL_DTYPES else "f32"
     stored = {"float": floats, "int": "i64", "bool": "bool"}
     outputs = [
-        Output(result.name, scope.define(result, value, stored[value.kind]), value)
+        Output(result.name, scope.define(result, value, "f64" if value.is_f64 else stored[value.kind]), value)
         for result, value in zip(results, values, strict=True)
     ]
     if ends_in_store:

@@ -197,6 +197,11 @@ class ScheduledMap:
         taps = self.volume(self.stage.pooled) * math.prod(window.size for window in self.stage.windows)
         return each * self.volume(self.stage.domain) + taps * bool(self.stage.windows)
 
+    @property
+    def f64_flops(self) -> int:
+        """The part of `flops` that is in f64."""
+        return flops_of(term for term in self.stage.terms if term.takes_f64) * self.volume(self.stage.domain)
+
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()

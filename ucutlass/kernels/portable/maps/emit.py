@@ -101,6 +101,7 @@ class _Emitter:
         states = {kind for kind, _ in map(self.scheduled.passes.state_of, self.stage.reductions)}
         headers = (f"{kernel.lower()}.cuh", *["spread.cuh"] * ("Spread" in states))
         headers += ("map_subscripts.cuh",) * bool(tables)
+        headers += ("f64.cuh",) * any(term.is_f64 for term in self.stage.terms)
         return TranslationUnit(self.comment, headers, definitions, f"{kernel}<Config, Function>")
 
 

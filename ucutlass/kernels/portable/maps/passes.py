@@ -37,7 +37,7 @@ class Passes:
 
     def state_of(self, term: Term) -> State:
         """A norm is only as exact as the mean that it subtracts, so its variance takes the smaller state."""
-        kind = REDUCTIONS[term.op].state
+        kind = "SumF64" if term.is_f64 else REDUCTIONS[term.op].state
         is_small = kind == "Spread" and (self.is_compact or any(t.op == "rsqrt" for t in self.stage.terms))
         return "Moments" if is_small else kind, term.operands
 

@@ -21,6 +21,11 @@ from ucutlass.language.stages import Typed
 POOL_FLOATS = 11 * 1024
 
 
+def _f64_slots(gpu: Gpu) -> float:
+    """What an instruction in f64 takes. A peak above half of fp32's is that of the tensor cores."""
+    return max(2, gpu.peaks["fp32"] / gpu.peaks.get("fp64", gpu.peaks["fp32"]))
+
+
 class MapTemplate(Template[MapStage, ScheduledMap]):
     kind, label, stores_slices = "map", "map", True
     emitter: type[MapEmitter | PoolEmitter] = MapEmitter
@@ -69,7 +74,8 @@ class MapTemplate(Template[MapStage, ScheduledMap]):
         moved = config.moved_bytes
         filled = min(1, config.threads * config.bytes_in_flight / (gpu.bandwidth * LOAD_LATENCY_S))
         # An instruction takes the slot of a multiply-add, which the peak counts as two FLOPs.
-        cost = streaming_cost(stage.name, stage.kind, moved / filled, gpu, 2 * config.flops)
+        slots = config.flops + config.f64_flops * (_f64_slots(gpu) - 1)
+        cost = streaming_cost(stage.name, stage.kind, moved / filled, gpu, 2 * slots)
         again = config.gathered_again
         from_l2 = launch_time(gpu) + (moved + again) / (gpu.rates.l2_bytes * gpu.sms * gpu.clock_ghz * 1e9)
         if again and from_l2 > cost.seconds:

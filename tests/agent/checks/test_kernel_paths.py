@@ -5,7 +5,7 @@ import pytest
 from agent import ladder
 from agent.checks import sizing
 from agent.checks.uniform import all_sizes
-from agent.ladder import emulate
+from agent.ladder import emulate_alone
 from agent.planning import plan
 from agent.settings import Settings
 from agent.workload import Workload
@@ -86,7 +86,7 @@ def test_a_fault_that_the_problems_constants_do_not_reach_is_found_or_named(
         monkeypatch, "map.cuh", "first += Config::kUnroll * kLanes", "first += 2 * Config::kUnroll * kLanes"
     )
     assert "relative error" in ladder.check(text, workload, "emulate").failure.message
-    monkeypatch.setattr(emulate, "MOST_FURTHER_RUNS", 0)
+    monkeypatch.setattr(emulate_alone, "MOST_FURTHER_RUNS", 0)
     assert "a second iteration within a part" in ladder.check(text, workload, "emulate").warnings[-1]
 
 

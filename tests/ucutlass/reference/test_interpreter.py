@@ -111,7 +111,7 @@ CLOSED_FORMS = {
 def test_each_op_means_its_closed_form(op):
     expression, function = CLOSED_FORMS[op]
     points = [-4.0, -1.5, -0.25, 0.75, 2.25, 4.0]
-    head = "map(x) >> it * w" if op == "to_f64" else "gemm(x, w)"
+    head = "map(x)" if op == "to_f64" else "gemm(x, w)"
     text = f"ucutlass 1 input x: f32[M=6, K=1] input w: f32[K, 1] y = {head} >> {expression} return y"
     result = ucutlass.interpret(text, torch.tensor(points)[:, None], torch.ones(1, 1))
     assert result.flatten().tolist() == pytest.approx([float(function(x)) for x in points], rel=1e-12)

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from kernelbench_tasks.experts.loop import grouping
+from kernelbench_tasks.loading.branches import Selections
 from kernelbench_tasks.loading.constants import Constants, are_numbers
 from kernelbench_tasks.loading.numbers import Numbers
 from kernelbench_tasks.problem import Problem, user_code
@@ -141,7 +142,7 @@ class _Substitutes(TorchFunctionMode):
 @contextmanager
 def as_traced() -> Iterator[None]:
     """The mode in which `forward` runs on the meta device."""
-    with _Substitutes(), Numbers(), Constants(), grouping():
+    with _Substitutes(), Selections(), Numbers(), Constants(), grouping():
         yield
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from kernelbench_tasks.loading.constants import is_unknown
+from kernelbench_tasks.loading.constants import is_unknown, overwrites
 from kernelbench_tasks.loading.numbers import Number
-from ucutlass.planner.aten import DRAW_WORDS
+from ucutlass.planner.aten import DRAW_WORDS, tensors_in
 
 # The name by which the edited code knows the class `Branch`.
 BRANCH = "__branch__"
@@ -27,6 +29,35 @@ _SELECT = f"{{name}} = {_STATE}.select({{name!r}}, locals())"
 _EFFECTS = (*DRAW_WORDS, "batch_norm", "instance_norm")
 
 
+class Selections(TorchFunctionMode):
+    """Refuses the writes that `where` cannot stand for.
+
+    Both sides run, so neither may write. And `where` copies, while in Python the name is one side's tensor.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.running: set[Branch] = set()
+        self.names: dict[StorageWeakRef, str] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # export itself sets `requires_grad`, which changes no value.
+        is_flag = getattr(func, "__self__", None) is Tensor.requires_grad
+        if (self.running or self.names) and not is_flag and overwrites(func, kwargs):
+            if self.running:
+                # torch would swallow a TypeError in `+=`, and add out of place.
+                raise ValueError("a side of an `if` on a tensor's value may not overwrite a tensor")
+            for target in tensors_in(kwargs.get("out")) or tensors_in(args[:1] or kwargs)[:1]:
+                if name := self.names.get(StorageWeakRef(target.untyped_storage())):
+                    raise ValueError(f"an `if` on a tensor's value chose {name}, so overwrite only a clone")
+        return func(*args, **kwargs)
+
+
+def _selections() -> Selections:
+    return [mode for mode in _get_current_function_mode_stack() if isinstance(mode, Selections)][-1]
+
+
 class Branch:
     """`condition` is None if the test has a value, and then only its side runs."""
 
@@ -37,6 +68,8 @@ class Branch:
         self.first = is_open or bool(test)
         self.second = is_open or not self.first
         self.before = self.taken = dict(names) if is_open else {}
+        if is_open:
+            _selections().running.add(self)
 
     def turn(self, names: Mapping[str, Any]) -> bool:
         """Ends the first side, and says whether the names must get their earlier values back."""
@@ -45,6 +78,7 @@ class Branch:
 
     def select(self, name: str, names: Mapping[str, Any]) -> Any:
         """A name that only one side binds keeps that value."""
+        _selections().running.discard(self)
         first, *others = (scope[name] for scope in (self.taken, names) if name in scope)
         if not others or first is others[0]:
             return first
@@ -53,7 +87,9 @@ class Branch:
         if all(isinstance(side, Number | float) for side in sides):
             return Number(torch.where(self.condition, *sides))
         if all(isinstance(side, Tensor) for side in sides) and len({(x.shape, x.dtype) for x in sides}) == 1:
-            return torch.where(self.condition, *sides)
+            chosen = torch.where(self.condition, *sides)
+            _selections().names |= {StorageWeakRef(x.untyped_storage()): name for x in (*sides, chosen)}
+            return chosen
         raise TypeError(f"an `if` on a tensor's value must give {name} one shape and type on both sides")
 
 

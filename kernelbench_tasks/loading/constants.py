@@ -48,10 +48,12 @@ def _untraced(compute: Callable[[], Any]) -> Any:
     return None
 
 
-def _overwrites(name: str, kwargs: dict[str, Any]) -> bool:
+def overwrites(func: Any, kwargs: dict[str, Any]) -> bool:
+    name = getattr(func, "__name__", "").partition(".")[0]
     is_in_place = name.endswith("_") and not name.endswith("__")
     is_augmented = name.startswith("__i") and hasattr(Tensor, f"__{name[3:]}")
-    return is_in_place or is_augmented or name.startswith("__set") or bool({"out", "inplace"} & {*kwargs})
+    is_asked = kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+    return is_in_place or is_augmented or is_asked or name.startswith("__set")
 
 
 def is_unknown(tensor: Tensor) -> bool:
@@ -97,7 +99,7 @@ class Constants(TorchFunctionMode):
         result = func(*args, **kwargs)
         is_small = isinstance(result, Tensor) and result.numel() <= _MOST_LITERALS
         values = self._compute(func, args, kwargs) if is_small else None
-        if values is None and _overwrites(name, kwargs):
+        if values is None and overwrites(func, kwargs):
             self.known.clear()
         return self._keep(result, values)
 
@@ -112,7 +114,7 @@ class Constants(TorchFunctionMode):
         tensors, name = tensors_in((args, kwargs)) if self.known else [], getattr(func, "__name__", "")
         if tensors and all(id(tensor) in self.known for tensor in tensors):
             return self._of_constants(func, name, args, kwargs)
-        if tensors and _overwrites(name, kwargs):
+        if tensors and overwrites(func, kwargs):
             # It may write through a view of a constant.
             self.known.clear()
         elif any(id(tensor) in self.assigned for tensor in tensors):

@@ -29,6 +29,9 @@ TRACED = {
     "a constant that is updated": """p = torch.tensor(0.2)
         p += 1
         return x * 2 if p > 1 else -x""",
+    "a constant beside an activation": """p = torch.tensor(0.2)
+        y = torch.nn.functional.relu(x)
+        return y * 2 if p > 0 else y""",
     "a constant that data is added to": """p = torch.tensor(0.0, device=x.device)
         p = p + x.sum()
         if p > 0:
@@ -82,6 +85,10 @@ def test_the_program_agrees_with_the_model_for_either_sign(tmp_path, name):
         "p = torch.tensor(0.0, device=x.device); p.add_(x.sum()); return x * 2 if p > 0 else x",
         "if x.sum() > 0: x = x.relu_()\n        return x",
         "if x.sum() > 0: x = x[:1]\n        return x",
+        "if x.sum() > 0: x = torch.nn.functional.relu(x, True)\n        return x",
+        "y = x * 2\n        if x.sum() > 0: y = x\n        y += 1; return x + y",
+        "y = x * 2\n        if x.sum() > 0: y = x\n        x[0] = 1; return x + y",
+        "p = torch.tensor(0.0); torch.ops.aten.add_.Tensor(p, x.sum()); return x * 2 if p > 0 else x",
     ],
 )
 def test_what_cannot_be_selected_is_refused(tmp_path, body):

@@ -71,6 +71,18 @@ class Branch:
         if is_open:
             _selections().running.add(self)
 
+    @staticmethod
+    def read(value: Any) -> Any:
+        """The operand of `is True` or `is False`. Reading a traced truth is refused."""
+        return bool(value) if isinstance(value, Number) and value.tensor.dtype == torch.bool else value
+
+    @staticmethod
+    def of_same_type(value: Any) -> Any:
+        """The operand of `isinstance`."""
+        if not isinstance(value, Number):
+            return value
+        return 0.0 if value.tensor.is_floating_point() else False if value.tensor.dtype == torch.bool else 0
+
     def turn(self, names: Mapping[str, Any]) -> bool:
         """Ends the first side, and says whether the names must get their earlier values back."""
         self.taken = dict(names)
@@ -143,10 +155,27 @@ class _Route(ast.NodeTransformer):
         return edited
 
 
+def _route_identities(tree: ast.Module) -> bool:
+    """A `Number` cannot overload `is` or `isinstance`, which would give one answer for every value."""
+
+    def hook(name: str, operand: ast.expr) -> ast.expr:
+        function = ast.Attribute(ast.Name(BRANCH, ast.Load()), name, ast.Load())
+        return ast.fix_missing_locations(ast.copy_location(ast.Call(function, [operand], []), operand))
+
+    found = False
+    for node in list(ast.walk(tree)):
+        match node:
+            case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(bool())]):
+                node.left, found = hook("read", left), True
+            case ast.Call(ast.Name("isinstance"), [value, _]):
+                node.args[0], found = hook("of_same_type", value), True
+    return found
+
+
 def route_branches(tree: ast.Module) -> bool:
-    """Edits the tree's functions, and says whether any has such an `if`."""
+    """Edits the tree's functions, and says whether they now need `Branch`."""
     route = _Route()
     for function in [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]:
         if not any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(function)):
             route.generic_visit(function)
-    return route.found
+    return _route_identities(tree) or route.found

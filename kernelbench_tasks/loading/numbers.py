@@ -18,18 +18,26 @@ class Number:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
+    # A set or a dict would compare it by identity, and never find it.
+    __hash__ = None  # type: ignore[assignment]
+
     def __bool__(self) -> bool:
         return bool(self.tensor)
 
     def __neg__(self) -> "Number":
-        return Number(-self.tensor.float())
+        return Number(-_operand(self))
 
     def __abs__(self) -> "Number":
-        return Number(self.tensor.float().abs())
+        return Number(_operand(self).abs())
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _with_tensors(func, args, kwargs or {})
+
+
+def _operand(number: Number) -> Tensor:
+    """Python computes with a truth as an integer."""
+    return number.tensor.float() if number.tensor.is_floating_point() else number.tensor.long()
 
 
 def _with_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -49,7 +57,10 @@ def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> C
             return _with_tensors(function, operands, {})
         if not isinstance(other, Number | int | float):
             return NotImplemented
-        return Number(function(*tree_map_only(Number, lambda each: each.tensor.float(), operands)))
+        operands = tree_map_only(Number, _operand, operands)
+        if function in (operator.truediv, operator.pow):
+            operands = tree_map_only(Tensor, Tensor.float, operands)
+        return Number(function(*operands))
 
     return apply
 

@@ -45,6 +45,8 @@ TRACED = {
             half = 0.5
             y = y * half
         return y""",
+    "arithmetic on a truth": "return ids * (1 - (x.sum() > 0).item())",
+    "the type of a float": "return x * 2 if isinstance(x.max().item(), float) else x",
     "two sides": """gain = 2.0
         if x.mean() > 0:
             x = x.exp()
@@ -81,6 +83,8 @@ def test_the_program_agrees_with_the_model_for_either_sign(tmp_path, name):
     [
         "return x, x.max().item()",
         "return x[: ids.max().item()]",
+        "return x * 2 if (x.sum() > 0).item() is True else x",
+        "return x * {True: 2.0}.get((x.sum() > 0).item(), 3.0)",
         "return x * 2 if torch.rand_like(torch.tensor(0.5)) > 0.5 else x",
         "p = torch.tensor(0.0, device=x.device); p.add_(x.sum()); return x * 2 if p > 0 else x",
         "if x.sum() > 0: x = x.relu_()\n        return x",
@@ -106,3 +110,8 @@ def test_a_count_beyond_the_least_length_is_an_error(tmp_path):
 def test_a_number_does_not_widen_a_half_scalar(tmp_path):
     graph = trace(problem_of(tmp_path, "return x.sum().half() * x.max().item()")).graph
     assert graph.output_node().all_input_nodes[0].meta["val"].dtype == torch.float16
+
+
+def test_arithmetic_on_a_truth_gives_an_integer(tmp_path):
+    graph = trace(problem_of(tmp_path, TRACED["arithmetic on a truth"])).graph
+    assert graph.output_node().all_input_nodes[0].meta["val"].dtype == torch.int64

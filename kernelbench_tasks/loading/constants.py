@@ -1,8 +1,9 @@
 """Tensors that `forward` makes from Python numbers. Their values are kept, so that it may branch on them."""
 
+import math
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,16 +37,32 @@ def _literal(data: Any, dtype: torch.dtype | None = None, device: Any = None, **
     return build(data)
 
 
-def _untraced(compute: Callable[[], Any]) -> Any:
-    """The result in float64, as the checks compute it. It is None if that fails or draws random numbers."""
+class _Values(NamedTuple):
+    """A result in float64, as the checks compute it, and in the model's own types."""
+
+    wide: Any
+    own: Any
+
+
+def _untraced(compute: Callable[[], Any], wide: bool = True) -> Any:
+    """The result is None if it fails or draws random numbers."""
     with suppress(Exception), torch._C.DisableTorchFunction(), _disable_current_modes():
         state = torch.get_rng_state()
-        with in_float64():
+        with in_float64() if wide else nullcontext():
             result = compute()
         if torch.get_rng_state().equal(state):
             return result
         torch.set_rng_state(state)
     return None
+
+
+def _require_agreement(read: _Values, dtype: torch.dtype) -> None:
+    """The checks run the model in float64, so they cannot see a decision that its own rounding changes."""
+    eps = torch.finfo(dtype).eps if dtype.is_floating_point else 0
+    for wide, own in zip(*map(tree_leaves, read), strict=True):
+        is_close = isinstance(own, float) and math.isclose(wide, own, rel_tol=eps**0.5, abs_tol=eps)
+        if not is_close and repr(wide) != repr(own):
+            raise ValueError(f"a constant reads as {own}, but as {wide} in float64: compute it in Python")
 
 
 def overwrites(func: Any, kwargs: dict[str, Any]) -> bool:
@@ -68,29 +85,40 @@ class Constants(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         # By id. Holding the traced tensor keeps its id from being reused.
-        self.known: dict[int, tuple[Tensor, Tensor]] = {}
+        self.known: dict[int, tuple[Tensor, _Values]] = {}
         self.assigned: set[int] = set()
 
-    def _keep(self, traced: Any, values: Any) -> Any:
-        if isinstance(traced, Tensor) and isinstance(values, Tensor) and not values.is_meta:
+    def _keep(self, traced: Any, values: _Values | None) -> Any:
+        has_values = values and all(isinstance(each, Tensor) and not each.is_meta for each in values)
+        if isinstance(traced, Tensor) and values and has_values:
             self.known[id(traced)] = traced, values
         return traced
 
-    def _spelled(self, values: Tensor, like: Tensor) -> Tensor:
-        numbers = _untraced(values.tolist)
-        return _literal(numbers, like.dtype, like.device) if values.numel() else like.new_zeros(values.shape)
+    def _spelled(self, values: _Values, like: Tensor) -> Tensor:
+        wide = values.wide
+        numbers = _untraced(wide.tolist)
+        return _literal(numbers, like.dtype, like.device) if wide.numel() else like.new_zeros(wide.shape)
 
-    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given, named = tree_map_only(Tensor, lambda tensor: self.known[id(tensor)][1], (args, kwargs))
-        return _untraced(lambda: (func(*given, **named), given[0])[func is Tensor.__setitem__])
+    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> _Values | None:
+        def run(wide: bool) -> Any:
+            given, named = tree_map_only(Tensor, lambda x: self.known[id(x)][1][not wide], (args, kwargs))
+            return _untraced(lambda: (func(*given, **named), given[0])[func is Tensor.__setitem__], wide)
+
+        if kwargs.get("generator") is not None:
+            return None
+        values = _Values(run(wide=True), run(wide=False))
+        return None if values.wide is None or values.own is None else values
 
     def _of_constants(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_masked = any(index.dtype == torch.bool for index in tensors_in(args[1:2]))
-        if name in _READS or (is_masked and name in ("__getitem__", "__setitem__")):
+        masks = [index for index in tensors_in(args[1:2]) if index.dtype == torch.bool]
+        if name in _READS or (masks and name in ("__getitem__", "__setitem__")):
+            for truths in filter(None, (self._compute(Tensor.tolist, (mask,), {}) for mask in masks)):
+                _require_agreement(truths, torch.bool)
             if (values := self._compute(func, args, kwargs)) is None:
                 return func(*args, **kwargs)
             if name in _READS:
-                return values
+                _require_agreement(values, args[0].dtype)
+                return values.wide
             if name == "__getitem__":
                 return self._keep(self._spelled(values, args[0]), values)
             args[0].copy_(self._spelled(values, args[0]))
@@ -110,7 +138,9 @@ class Constants(TorchFunctionMode):
             like = {"dtype": args[0].dtype, "device": args[0].device} if is_new else {}
             made = _literal(args[-1], **like | {k: v for k, v in kwargs.items() if v is not None})
             dtype = torch.float64 if made.is_floating_point() and made.itemsize > 1 else made.dtype
-            return self._keep(made, _untraced(lambda: torch.tensor(args[-1], dtype=dtype, device="cpu")))
+            wide = _untraced(lambda: torch.tensor(args[-1], dtype=dtype, device="cpu"))
+            own = _untraced(lambda: torch.tensor(args[-1], dtype=made.dtype, device="cpu"), wide=False)
+            return self._keep(made, _Values(wide, own))
         tensors, name = tensors_in((args, kwargs)) if self.known else [], getattr(func, "__name__", "")
         if tensors and all(id(tensor) in self.known for tensor in tensors):
             return self._of_constants(func, name, args, kwargs)

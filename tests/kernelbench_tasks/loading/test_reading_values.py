@@ -83,6 +83,11 @@ def test_the_program_agrees_with_the_model_for_either_sign(tmp_path, name):
     [
         "return x, x.max().item()",
         "return x[: ids.max().item()]",
+        "return x * int(torch.tensor(0.29) * 100)",
+        "return x * (torch.tensor(0.07) * 100).ceil().item()",
+        "p = torch.tensor([0.1]) * 3; p[p > 0.3] = 0; return x * p",
+        "p = torch.tensor(1.0); p.double().mul_(3); return x * p.item()",
+        "return x * 2 if torch.bernoulli(torch.tensor(0.5), generator=torch.Generator()) else x",
         "return x * 2 if (x.sum() > 0).item() is True else x",
         "return x * {True: 2.0}.get((x.sum() > 0).item(), 3.0)",
         "return x * 2 if torch.rand_like(torch.tensor(0.5)) > 0.5 else x",

@@ -3,6 +3,7 @@
 import inspect
 import io
 import logging
+import random
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,6 +36,7 @@ _SHAPE_HINT = (
     "the shape of this result depends on the data, and kernels need shapes that are known beforehand: "
     "compute on every element and multiply by a mask, or select a fixed number with topk and gather"
 )
+_DRAW_HINT = "draw with torch, as in torch.rand(()), or pass the number as an input"
 
 
 @contextmanager
@@ -162,12 +164,29 @@ def _replace_stand_ins(program: ExportedProgram) -> None:
                 module.recompile()
 
 
+@contextmanager
+def _without_python_draws(problem: Problem) -> Iterator[None]:
+    """A number from `random` or `np.random` would become a constant. It is one only if forward seeds it."""
+
+    def states() -> list[tuple[list[int], int]]:
+        *words, place = random.getstate()[1]
+        legacy: Any = np.random.get_state()
+        return [(words, place), (legacy[1].tolist(), legacy[2])]
+
+    # Seeding replaces a generator's words. After a first draw, the next few hundred only move along them.
+    random.random(), np.random.random()
+    before = states()
+    yield
+    if any(old[0] == new[0] and old[1] != new[1] for old, new in zip(before, states(), strict=True)):
+        raise InputError(f"{problem.path}: forward draws from Python's or NumPy's generator", _DRAW_HINT)
+
+
 def _export(problem: Problem, default_device: AbstractContextManager[object]) -> ExportedProgram:
     model, inputs = problem.model("meta"), problem.inputs("meta")
     # One tensor given twice would be traced as one input.
     arguments = tuple(value.detach() if isinstance(value, torch.Tensor) else value for value in inputs)
     # With gradients on, export would wrap a forward that switches them off in one opaque op.
-    with torch.no_grad(), default_device, as_traced():
+    with torch.no_grad(), default_device, as_traced(), _without_python_draws(problem):
         return torch.export.export(model, arguments, strict=False)
 
 

@@ -120,3 +120,11 @@ def test_a_number_does_not_widen_a_half_scalar(tmp_path):
 def test_arithmetic_on_a_truth_gives_an_integer(tmp_path):
     graph = trace(problem_of(tmp_path, TRACED["arithmetic on a truth"])).graph
     assert graph.output_node().all_input_nodes[0].meta["val"].dtype == torch.int64
+
+
+@pytest.mark.parametrize("module", ["import random", "from numpy import random"])
+def test_a_draw_in_python_is_refused_unless_forward_seeds_it(tmp_path, module):
+    body = "return x * 2 if random.random() < 0.01 else x"
+    with pytest.raises(InputError, match="Python's or NumPy's generator"):
+        trace(problem_of(tmp_path, f"{module}; {body}"))
+    trace(problem_of(tmp_path, f"{module}; random.seed(1); {body}"))

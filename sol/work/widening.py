@@ -10,13 +10,17 @@ from sol.work.repeats import Repeats, find_repeats
 from sol.work.rules import SCALINGS, rule_for
 from sol.work.values import Value
 
-_CODES = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8", torch.int8: "int8"}
+_CODES = {
+    **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), "fp8"),
+    **dict.fromkeys((torch.int8, torch.uint8, torch.bool), "int8"),
+}
 _HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-# Each element of their result is an element of their first operand.
+# Each element of their result is an element of their first operand, but for its sign, or a constant.
 _MOVES = (
     "to to_copy type_as clone contiguous reshape reshape_as flatten flip roll repeat tile repeat_interleave "
-    "embedding index index_select gather pad constant_pad_nd"
+    "embedding index index_select gather pad constant_pad_nd neg abs relu tril triu masked_fill"
 )
+_JOINS = ("cat", "concat", "stack")
 
 
 def narrow_products(values: Sequence[Value], products: Iterable[Value]) -> set[str]:
@@ -49,6 +53,10 @@ def _held_by(value: Value, held: Mapping[Value, str], repeats: Repeats) -> str:
     inherited = ""
     if is_view or value.op in _MOVES.split() or (is_scaling and len(operands) == 1):
         inherited = held[operands[0]]
+    elif value.op in _JOINS:
+        inherited = _common({held[x] for x in operands})
+    elif value.op == "copy" and isinstance(source := value.args["src"], Value):
+        inherited = held[source]
     elif is_scaling:
         # Codes have a scale for each row or block.
         whole = [x for x in operands if x.numel == value.numel and math.prod(repeats[x]) == 1] or operands[:1]

@@ -45,12 +45,18 @@ def widened(x, scale):
         (dequantised, (torch.int8, torch.int8), "int8"),
         (lambda x, scale: dequantised(x.to(E4M3), scale), (BF16, BF16), "fp8"),
         (widened, (BF16, E4M3), "bf16"),
+        (widened, (torch.uint8, torch.int8), "int8"),
+        (widened, (torch.bool, BF16), "bf16"),
+        (lambda x, scale: x.float().relu(), (BF16, BF16), "bf16"),
+        (lambda x, scale: torch.cat([-x.float()[:, 8:], x.float()[:, :8]], 1), (BF16, BF16), "bf16"),
+        (lambda x, scale: scale.new_empty(x.shape).copy_(x), (BF16, BF16), "bf16"),
         # No narrow type holds both operands of these.
         (widened, (BF16, F32), "tf32"),
         (widened, (BF16, torch.float16), "tf32"),
         (lambda x, scale: x.float().exp(), (E4M3, E4M3), "tf32"),
         (lambda x, scale: x.float() * x.float().exp(), (E4M3, E4M3), "tf32"),
         (dequantised, (BF16, BF16), "tf32"),
+        (lambda x, scale: torch.cat([x.float()[:, 16:], scale], 1), (BF16, BF16), "tf32"),
     ],
 )
 def test_a_product_of_widened_operands_is_bounded_at_the_rate_of_their_own_type(operand, types, precision):

@@ -15,6 +15,7 @@ Repeats = Mapping[Value, tuple[int, ...]]
 _COPIES = ("to", "to_copy", "type_as", "clone", "contiguous")
 _REPETITIONS = ("repeat", "tile", "repeat_interleave", "cat", "concat")
 _RESHAPES = ("reshape", "reshape_as", "flatten")
+_ALONG_ROWS = ("linear", "layer_norm", "rms_norm")
 _PLAIN_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm", "addmm", "baddbmm")
 
 
@@ -41,8 +42,15 @@ def _of(value: Value, found: Repeats) -> tuple[int, ...]:
         return found[source]
     if value.pointwise:
         return tuple(_shared(shape[axis], _along(operands, axis, found)) for axis in range(-len(shape), 0))
-    if len(shape) == len(source.shape):
-        axes = zip(shape, source.shape, found[source], strict=True)
+    if value.op == "stack" and len(set(operands)) == 1:
+        at = value.args["dim"] % len(shape)
+        return (*found[source][:at], len(operands), *found[source][at:])
+    if value.op in _ALONG_ROWS and len(shape) == len(source.shape):
+        mixed = len(value.args.get("normalized_shape", [1]))
+        return (*found[source][:-mixed], *(1,) * mixed)
+    if len(shape) == len(source.shape) or value.op in ("repeat", "tile"):
+        added = (1,) * (len(shape) - len(source.shape))
+        axes = zip(shape, added + source.shape, added + found[source], strict=True)
         if value.op in _REPETITIONS and len(set(operands)) == 1:
             return tuple(times * new // old for new, old, times in axes)
         if value.op in ("pad", "constant_pad_nd"):

@@ -83,6 +83,10 @@ def overwritten(x, w):
         (lambda x, w: x.repeat_interleave(4, 0) @ w.repeat(2, 1).T, 1 / 8),
         (lambda x, w: torch.cat([x, x], 1) @ torch.cat([w, w.exp()], 1).T, 1 / 2),
         (lambda x, w: torch.einsum("mhk,nhk->hmn", *(y[:, None].expand(-1, 4, -1) for y in (x, w))), 1 / 4),
+        (lambda x, w: F.linear(x.repeat(4, 1, 1), w), 1 / 4),
+        (lambda x, w: F.linear(torch.stack([x, x], 1), w), 1 / 2),
+        (lambda x, w: F.linear(F.layer_norm(x.expand(4, -1, -1), [K]), w), 1 / 4),
+        (lambda x, w: F.linear(x.expand(4, -1, -1), w).relu() @ w, 1 / 4),
         # As in grouped-query attention, each copy meets another matrix.
         (lambda x, w: x.view(4, -1, K) @ w.T.expand(4, -1, -1), 1),
         (lambda x, w: F.linear(x.expand(2, -1, -1) + x.view(2, -1)[:, :1, None], w), 1),

@@ -195,9 +195,13 @@ class _Writer:
     def reshape_sizes(self, shape: Shape) -> list[Any]:
         """Writes one size that is not bound yet as -1, for torch to infer."""
         unknown = [index for index, size in enumerate(shape) if size not in self.bound and size is not ONE]
-        free = max(
-            unknown, key=lambda i: (shape[i].inferred, shape[i].pair[0] != shape[i].pair[1]), default=None
-        )
+
+        def need(size: Size) -> tuple[bool, ...]:
+            """A size that varies and has no expression would be written as a number, which is wrong."""
+            varies = size.pair[0] != size.pair[1]
+            return varies and isinstance(self.expression(size.pair), ir.Number), size.inferred, varies
+
+        free = max(unknown, key=lambda index: need(shape[index]), default=None)
         return [-1 if index == free else size for index, size in enumerate(shape)]
 
     def torch_op(self, value: Value) -> ir.TorchOp:

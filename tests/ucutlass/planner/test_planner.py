@@ -231,6 +231,10 @@ def test_a_view_that_is_contiguous_is_reshaped_without_a_copy():
     assert len(plan.program.stages) == 2 and fallback_ops(plan) == []
 
 
+def test_a_reshape_infers_the_size_that_has_no_expression():
+    agreed_plan("(x @ weight(K, N * (3 * K + 1))).view(M, N, 3 * K + 1) * 2, y", x="MK", y="N")
+
+
 def test_a_size_added_to_integers_leaves_them_integers():
     assert fallback_ops(agreed_plan("(i + K) * 2", i="int64 MK")) == []
 

@@ -3,7 +3,6 @@
 import inspect
 import io
 import logging
-import random
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from kernelbench_tasks.experts.loop import grouping
 from kernelbench_tasks.loading.branches import Selections
 from kernelbench_tasks.loading.constants import Constants, are_numbers
 from kernelbench_tasks.loading.numbers import Numbers
+from kernelbench_tasks.loading.python_draws import if_repeatable
 from kernelbench_tasks.problem import Problem, user_code
 from ucutlass.errors import InputError
 from ucutlass.language.kinds.recurrent import GATES
@@ -164,30 +164,21 @@ def _replace_stand_ins(program: ExportedProgram) -> None:
                 module.recompile()
 
 
-@contextmanager
-def _without_python_draws(problem: Problem) -> Iterator[None]:
-    """A number from `random` or `np.random` would become a constant. It is one only if forward seeds it."""
-
-    def states() -> list[tuple[list[int], int]]:
-        *words, place = random.getstate()[1]
-        legacy: Any = np.random.get_state()
-        return [(words, place), (legacy[1].tolist(), legacy[2])]
-
-    # Seeding replaces a generator's words. After a first draw, the next few hundred only move along them.
-    random.random(), np.random.random()
-    before = states()
-    yield
-    if any(old[0] == new[0] and old[1] != new[1] for old, new in zip(before, states(), strict=True)):
-        raise InputError(f"{problem.path}: forward draws from Python's or NumPy's generator", _DRAW_HINT)
-
-
 def _export(problem: Problem, default_device: AbstractContextManager[object]) -> ExportedProgram:
     model, inputs = problem.model("meta"), problem.inputs("meta")
     # One tensor given twice would be traced as one input.
     arguments = tuple(value.detach() if isinstance(value, torch.Tensor) else value for value in inputs)
-    # With gradients on, export would wrap a forward that switches them off in one opaque op.
-    with torch.no_grad(), default_device, as_traced(), _without_python_draws(problem):
-        return torch.export.export(model, arguments, strict=False)
+
+    def export() -> ExportedProgram:
+        # With gradients on, export would wrap a forward that switches them off in one opaque op.
+        with torch.no_grad(), as_traced():
+            return torch.export.export(model, arguments, strict=False)
+
+    with default_device:
+        program = if_repeatable(export)
+    if program is None:
+        raise InputError(f"{problem.path}: forward depends on Python's or NumPy's generator", _DRAW_HINT)
+    return program
 
 
 def _refuse_reading_values(program: ExportedProgram, problem: Problem) -> None:

@@ -123,8 +123,11 @@ def test_arithmetic_on_a_truth_gives_an_integer(tmp_path):
 
 
 @pytest.mark.parametrize("module", ["import random", "from numpy import random"])
-def test_a_draw_in_python_is_refused_unless_forward_seeds_it(tmp_path, module):
+def test_a_draw_in_python_is_refused_unless_it_is_seeded_or_changes_nothing(tmp_path, module):
     body = "return x * 2 if random.random() < 0.01 else x"
     with pytest.raises(InputError, match="Python's or NumPy's generator"):
         trace(problem_of(tmp_path, f"{module}; {body}"))
+    with pytest.raises(InputError, match="Python's or NumPy's generator"):
+        trace(problem_of(tmp_path, f"{module}; {body.replace('< 0.01', '> 0.99')}"))
     trace(problem_of(tmp_path, f"{module}; random.seed(1); {body}"))
+    trace(problem_of(tmp_path, f"{module}; random.randint(0, 5); {body.replace('0.01', '0.0')}"))

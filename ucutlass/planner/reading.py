@@ -271,6 +271,9 @@ class GraphReader:
             numbers = [nodes.arguments_of(each).get(_FILLS[name], _FILLS[name]) for each in counterparts]  # type: ignore[arg-type]
         elif not operands or not all(isinstance(x, Value) and x.literal and x.is_current for x in operands):
             return None
+        elif nodes.dtype_of(node) == "f64" and any(x.is_float and x.dtype != "f64" for x in operands):
+            # A literal is not rounded to its type, and f64 would show that.
+            return None
         elif name in _COPIES and len({x.literal for x in operands}) == 1:
             numbers = list(operands[0].literal)
         elif is_pointwise(node.target) and not nodes.schema_of(node).is_mutable:

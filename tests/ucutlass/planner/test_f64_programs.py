@@ -21,6 +21,7 @@ CASES = {
     "positions": (lambda x, y: (torch.arange(24, dtype=F64) * x * 0.1).exp().float(), ()),
     "sums": (lambda x, y: y.cumsum(1, dtype=F64) - x.sum(1, True), ()),
     "fills": (lambda x, y: torch.where(y > 0, torch.full_like(x, 0.1), torch.full_like(x, 0.7)), ()),
+    "a narrower fill": (lambda x, y: torch.full_like(y, 0.1, dtype=torch.float16).double() + x, ()),
     "padding": (lambda x, y: F.pad(torch.cat([x, y.exp().sign()], 1), (1, 2), value=0.1), ()),
     "after a product": (lambda x, y: ((y @ y.T).double() * 0.1).floor().float(), ()),
     "before a product": (lambda x, y: ((x > 0.1).float() @ x.round().float().T).round(), ()),

@@ -51,8 +51,8 @@ class Scalars:
         return f"whole_number({', '.join(self.slot(part, part) for part in parts)})"
 
     def double(self, value: ir.Expr) -> str:
-        """A slot is a float, so the kernel works out what is no whole number."""
-        if is_whole_scalar(value):
+        """A slot is a float, so the kernel does the arithmetic. A product of sizes may exceed 48 bits."""
+        if is_whole_scalar(value) and not (isinstance(value, ir.Call) and value.op in IN_F64):
             return f"double({self.integer(value)})"
         if isinstance(value, ir.Call):
             return f"({fill(IN_F64[value.op], dict(zip('xy', map(self.double, value.args), strict=False)))})"

@@ -15,7 +15,7 @@ STEPS = {
     "add": ("x + 0.1", lambda x, y: x + 0.1),
     "sub": ("x - y", lambda x, y: x - y),
     "mul": ("x * (0.1 / sqrt(N))", lambda x, y: x * (0.1 / math.sqrt(len(x)))),
-    "div": ("x / 3", lambda x, y: x / 3),
+    "div": (f"x / 3 / 1e18 * ({' * '.join('N' * 10)})", lambda x, y: x / 3 / 1e18 * len(x) ** 10),
     "to_f64": ("to_f64(y) * 0.1", lambda x, y: y.double() * 0.1),
     "min": ("min(x, y)", torch.minimum),
     "max": ("max(y, x)", torch.maximum),

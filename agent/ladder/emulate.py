@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,12 +33,14 @@ from kernelbench_tasks.evaluation.evaluate import run_trials
 from kernelbench_tasks.evaluation.full_size import InexactResult, WrongResult
 from kernelbench_tasks.evaluation.references import Distance
 from kernelbench_tasks.evaluation.trials import (
+    Trial,
     attributes,
     both_references,
     call,
     fresh_inputs,
     is_chaotic,
     load_state,
+    noisy_results,
     own_trial,
 )
 from kernelbench_tasks.problem import Problem
@@ -49,11 +52,22 @@ from ucutlass.language import ir
 from ucutlass.language.kinds.conv import ConvStage
 from ucutlass.language.precisions import PRECISIONS
 from ucutlass.planner.nodes import is_round_trip
+from ucutlass.reference.blocks import is_real
 from ucutlass.reference.interpreter import simulate
 from ucutlass.runtime.devices import EmulatedDevice, open_device
 from ucutlass.transforms.regions import split
 
 _EMULATING = {"UCUTLASS_EMULATE": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+class _Outcome(NamedTuple):
+    """A trial's results: the kernels', the simulation's, and the model's in eager and in float64."""
+
+    trial: Trial
+    results: list[Tensor]
+    predicted: list[Tensor]
+    eager: list[Tensor]
+    exact: list[Tensor]
 
 
 def _sizes_of(lowered: Lowered, small: Problem) -> dict[str, int]:
@@ -122,25 +136,38 @@ def _require_agreement(sides: Sequence[Sequence[Tensor]], workload: Workload, tf
         )
 
 
-def _against_problem(verdict: Verdict, lowered: Lowered, workload: Workload, small: Problem) -> Verdict:
-    program, seed, tolerance = lowered.program, workload.settings.seed, workload.tolerance
+def _has_tf32_conv(lowered: Lowered) -> bool:
+    return any(conv.precision == "tf32" for conv in lowered.typed.of_kind(ConvStage).values())
+
+
+def _run_whole(lowered: Lowered, workload: Workload, small: Problem) -> tuple[str, list[_Outcome]]:
+    """Returns the text of the `model.py` that was run, and each trial's outcome."""
+    program, seed = lowered.program, workload.settings.seed
     trials = trials_from(own_trial(small, seed, bounded=workload.bounded), lowered, seed)
     with_floats = with_float_inputs(lowered, workload, lambda v, cast: check(compile.check(v, cast), cast))
     source, updated = export_source(with_floats, workload, small), updated_by(lowered)
-    tf32 = any(conv.precision == "tf32" for conv in lowered.typed.of_kind(ConvStage).values())
     with temporary_model(source) as model_file:
         job = (program.target, small, model_file, trials, updated)
-        outcomes = run_in_worker(
+        computed = run_in_worker(
             run_trials_on, *job, time_limit_s=time_limit(lowered), may_fork=True, environment=_EMULATING
         )
-    found: list[list[Distance]] = []
-    for trial, results in zip(trials, outcomes, strict=True):
+    outcomes = []
+    for trial, results in zip(trials, computed, strict=True):
         model = load_state(small.model(), trial)
         inputs = tree_leaves(fresh_inputs(trial))
         predicted = call(simulate, (lowered, inputs, params_of(model, program)))
         predicted += attributes(model, updated, inputs)
         require_same_types(results, predicted)
-        eager, exact = both_references(small, trial, updated, tf32)
+        eager, exact = both_references(small, trial, updated, _has_tf32_conv(lowered))
+        outcomes.append(_Outcome(trial, results, predicted, eager, exact))
+    return source, outcomes
+
+
+def _against_problem(verdict: Verdict, workload: Workload, source: str, outcomes: list[_Outcome]) -> Verdict:
+    assert verdict.lowered
+    program, tolerance, tf32 = verdict.lowered.program, workload.tolerance, _has_tf32_conv(verdict.lowered)
+    found: list[list[Distance]] = []
+    for trial, results, predicted, eager, exact in outcomes:
         sides = zip(results, predicted, eager, exact, strict=True)
         found.append([references.held_to_best(*each, tolerance) for each in sides])
         require_passing(trial, found[-1])
@@ -149,8 +176,12 @@ def _against_problem(verdict: Verdict, lowered: Lowered, workload: Workload, sma
             allclose = compare.tolerance_used(returned[0], returned[1], tolerance) <= 1
             _require_agreement(returned, workload, tf32)
 
-    # Each result is bounded by the trial that bounds it best.
-    best = (min(each, key=lambda distance: distance.limit) for each in zip(*found, strict=True))
+    # Each result is bounded by the trial that bounds it best. One that makes it all NaN bounds nothing.
+    best = list(found[0])
+    for outcome, distances in zip(outcomes, found, strict=True):
+        for number, (truth, each) in enumerate(zip(outcome.exact, distances, strict=True)):
+            if each.limit < best[number].limit and not (is_real(truth) and truth.double().isnan().all()):
+                best[number] = each
     loosest, signed = max(best, key=lambda distance: distance.limit), references.worst(found[1])
     if loosest.limit >= 1 and not allclose:
         raise WrongResult(
@@ -173,6 +204,18 @@ def _against_problem(verdict: Verdict, lowered: Lowered, workload: Workload, sma
     )
 
 
+def _require_only_noise(lowered: Lowered, workload: Workload, small: Problem, outcome: _Outcome) -> None:
+    """Noise excuses no NaN on the problem's own values, and no error in a result that is free of it."""
+    trial, sides = outcome.trial, zip(*outcome[1:], strict=True)
+    found = [references.held_to_best(*each, workload.tolerance) for each in sides]
+    if references.worst(found).passes:
+        return
+    for each, is_noise in zip(found, noisy_results(small, trial, updated_by(lowered)), strict=True):
+        is_steady = each.reference == references.FLOAT64 and each.is_tight and not is_noise
+        if is_steady or (trial.own and math.isinf(each.error)):
+            require_passing(trial, [each])
+
+
 def check(verdict: Verdict, workload: Workload | None) -> Verdict:
     assert verdict.lowered
     lowered = verdict.lowered
@@ -180,7 +223,7 @@ def check(verdict: Verdict, workload: Workload | None) -> Verdict:
         message = "a program that leaves ops to PyTorch runs only beside its problem"
         raise InputError(message, "give --problem")
     if (paths := full_size_paths(lowered)) is None and workload:
-        return _against_problem(verdict, lowered, workload, workload.small).warn(
+        return _against_problem(verdict, workload, *_run_whole(lowered, workload, workload.small)).warn(
             "the program does not run on shapes alone, so the emulator's sizes may miss paths of its kernels"
         )
     needed = paths or []
@@ -190,12 +233,15 @@ def check(verdict: Verdict, workload: Workload | None) -> Verdict:
     is_deep = len(lowered.typed.multiplying) > VERY_DEEP
     small = workload.small if is_deep else _shrunken(lowered, workload, sizing.sizes_for(lowered, needed))
     for tried in itertools.chain([small], _with_longer_sums(lowered, workload, small)):
+        source, outcomes = _run_whole(lowered, workload, tried)
         try:
-            verdict, small = _against_problem(verdict, lowered, workload, tried), tried
+            verdict, small = _against_problem(verdict, workload, source, outcomes), tried
             break
         except WrongResult as error:
             if len(split(lowered.typed)) > 1 and is_chaotic(tried, workload.settings.seed):
-                return by_regions(verdict, lowered, workload)
+                for outcome in outcomes:
+                    _require_only_noise(lowered, workload, tried, outcome)
+                return by_regions(verdict, lowered, workload, needed)
             if not isinstance(error, InexactResult):
                 raise
             inexact = error

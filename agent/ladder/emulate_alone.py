@@ -1,5 +1,6 @@
 """Emulates a program or its regions without the model, and compares the kernels with the interpreter."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,30 +21,26 @@ from agent.ladder.emulated_trials import (
     with_missed_paths,
 )
 from agent.workload import Workload
-from kernelbench_tasks.evaluation import references
+from kernelbench_tasks.evaluation import compare, references
 from kernelbench_tasks.evaluation.full_size import WrongResult
 from kernelbench_tasks.evaluation.references import Distance
-from kernelbench_tasks.evaluation.trials import (
-    Trial,
-    Updated,
-    call,
-    fresh_inputs,
-    varied,
-)
+from kernelbench_tasks.evaluation.trials import Trial, Updated, call, fresh_inputs
 from kernelbench_tasks.process.worker import run_in_worker
 from ucutlass.codegen.template import EMULATED_SMS
 from ucutlass.compiler.lowering import Lowered, headers, lower
 from ucutlass.emulator import Emulator
 from ucutlass.errors import InputError, ProgramError
 from ucutlass.language import ir
+from ucutlass.reference.blocks import is_real
 from ucutlass.reference.interpreter import execute, simulate
 from ucutlass.runtime.devices import EmulatedDevice
 from ucutlass.runtime.executor import Executor
 from ucutlass.runtime.plan import code_lines
-from ucutlass.transforms.regions import repeats, split
+from ucutlass.transforms.regions import Region, split
 
 MOST_FURTHER_RUNS = 2
 IS_NOISE = "PyTorch's own result changes with the last bits of the weights"
+_REFUSALS = (RuntimeError, IndexError, ValueError, InputError)
 
 
 def _run_on_copies(run: Callable[..., Any], trial: Trial, updated: Updated) -> list[Tensor]:
@@ -83,15 +80,34 @@ def _against_interpreter(lowered: Lowered, trials: Sequence[Trial], wanted: Sequ
     return found
 
 
-def _run_at(lowered: Lowered, workload: Workload, sizes: Mapping[str, int]) -> Distance | None:
-    """Runs a program without its problem. None if an op left to PyTorch needs the problem's own values."""
+def _has_nan(results: Sequence[Tensor]) -> bool:
+    return any(is_real(result) and result.float().isnan().any() for result in results)
+
+
+def _run_at(
+    lowered: Lowered, workload: Workload, sizes: Mapping[str, int], with_large: bool = False
+) -> Distance | None:
+    """Runs a program without its problem. None if it needs the problem's own values.
+
+    An op left to PyTorch may refuse others. Or they give NaN, which a sum spreads until it hides any fault.
+    """
+    runs = []
     try:
-        trial = uniform_trial(lowered, sizes)
-        trial = trial if workload.bounded else varied(trial, workload.settings.seed)
-        wanted = _interpreted(lowered, trial)
-    except (RuntimeError, IndexError, ValueError, InputError):
+        positive, signed, large = trials_from(uniform_trial(lowered, sizes), lowered, workload.settings.seed)
+        for trial in (positive,) if workload.bounded else (signed, positive):
+            runs.append((trial, wanted := _interpreted(lowered, trial)))
+            if is_telling := not _has_nan(wanted[1]):
+                break
+    except _REFUSALS:
         return None
-    return _against_interpreter(lowered, [trial], [wanted])[0]
+    if with_large and not workload.bounded:
+        with contextlib.suppress(*_REFUSALS):
+            predicted, exact = wanted = _interpreted(lowered, large)
+            # Large values may make noise of the region itself.
+            if compare.relative_error(predicted, exact) <= references.MOST_ROUNDING:
+                runs.insert(0, (large, wanted))
+    found = _against_interpreter(lowered, *zip(*runs, strict=True))
+    return found[-1] if is_telling else None
 
 
 def _run_alone(lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> Iterator[Mapping[str, int]]:
@@ -111,7 +127,11 @@ def _regions(lowered: Lowered) -> Iterator[tuple[Lowered, dict[str, str]]]:
     """
     regions = split(lowered.typed)
     kernels = {tuple(code_lines(code)): name for name, code in lowered.sources.items()}
-    for region, *_ in repeats(regions):
+    distinct: dict[object, Region] = {}
+    for region in regions:
+        # Equal regions have different kernels if their options differ.
+        distinct.setdefault((region.key, *(stage.options for stage in region.program.stages)), region)
+    for region in distinct.values():
         try:
             part = lower(region.program) if len(regions) > 1 else lowered
         except ProgramError:
@@ -137,16 +157,17 @@ def run_missed_paths(lowered: Lowered, workload: Workload, left: list[sizing.Pat
     return left
 
 
-def by_regions(verdict: Verdict, lowered: Lowered, workload: Workload) -> Verdict:
+def by_regions(verdict: Verdict, lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> Verdict:
     """For a model whose result is noise. Each kernel must meet a tight limit in some region."""
-    unchecked, found, left = {each.kernel for each in lowered.scheduled}, [], []
+    unchecked, found = {each.kernel for each in lowered.scheduled}, []
     for part, names in _regions(lowered):
         paths = full_size_paths(part) or []
         sizes = sizing.sizes_for(part, paths)
-        if sizes and (distance := _run_at(part, workload, sizes)) and distance.is_tight:
+        if sizes and (distance := _run_at(part, workload, sizes, True)) and distance.is_tight:
             unchecked -= set(names.values())
             found.append(distance)
-            left += sizing.missed(paths, sizes)
+            taken = {(names[path.kernel], path.name) for path in paths if path.is_taken(sizes)}
+            left = [path for path in left if path.in_kernel not in taken]
     if unchecked:
         raise WrongResult(f"{IS_NOISE}, and no region bounds the error of {', '.join(sorted(unchecked))}")
     worst = references.worst(found)

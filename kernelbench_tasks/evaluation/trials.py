@@ -214,18 +214,29 @@ def both_references(
     return eager, run(wide, fresh_inputs(trial, exact=True), in_float64(), Intercept(decisions.replay))
 
 
-def is_chaotic(small: Problem, seed: int) -> bool:
-    """Whether the last bits of fp32 weights decide the result, as behind batch norms of two like samples."""
-    own, generator = own_trial(small, seed), torch.Generator().manual_seed(SEED)
+def noisy_results(small: Problem, trial: Trial, updated: Updated = ()) -> list[bool]:
+    """For each result, and then each `updated` tensor, whether the last bits of fp32 weights decide it."""
+    generator = torch.Generator().manual_seed(SEED)
 
     def nudge(weight: Tensor) -> Tensor:
         if weight.dtype != torch.float32:
             return weight
-        return weight.nextafter(weight * 2 * torch.randint(2, weight.shape, generator=generator))
+        moved = weight.nextafter(weight * 2 * torch.randint(2, weight.shape, generator=generator))
+        # Whole numbers and infinities, as in a mask, were never rounded.
+        return weight.where(weight == weight.round(), moved)
 
-    other = replace(own, state={name: nudge(weight) for name, weight in own.state.items()})
-    first, second = (run_reference(small, small.model(), trial) for trial in (own, other))
-    return relative_error(first, second) > MOST_ROUNDING
+    def run(each: Trial) -> list[Tensor]:
+        model, inputs = small.model(), fresh_inputs(each)
+        return run_reference(small, model, each, inputs=inputs) + attributes(model, updated, inputs)
+
+    other = replace(trial, state={name: nudge(weight) for name, weight in trial.state.items()})
+    pairs = zip(run(trial), run(other), strict=True)
+    return [relative_error([first], [second]) > MOST_ROUNDING for first, second in pairs]
+
+
+def is_chaotic(small: Problem, seed: int) -> bool:
+    """Whether a result on the problem's own values is noise, as behind batch norms of two like samples."""
+    return any(noisy_results(small, own_trial(small, seed)))
 
 
 @lru_cache(maxsize=16)

@@ -149,8 +149,8 @@ def _resolve(precision: str, work: Work, gpu: Gpu) -> str:
     if precision == "auto":
         preferred = "tf32" if work.storage == "fp32" else work.storage
         return preferred if matrix_peak(gpu.peaks, preferred) else "fp32"
-    # A quantised mode is no choice of the user's: it is that of a product whose operands are stored so.
-    if precision not in (*FP32_MODES, *_QUANTIZED):
+    # A quantised mode or fp64 is no choice of the user's: it is that of operands that are stored so.
+    if precision not in (*FP32_MODES, *_QUANTIZED, work.storage):
         raise InputError(f"unknown precision {precision!r}", f"use one of auto, {', '.join(FP32_MODES)}")
     if not matrix_peak(gpu.peaks, precision):
         raise InputError(f"{gpu.name} has no peak for {precision}", "add it to [tflops] in the spec file")

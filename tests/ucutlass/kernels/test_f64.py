@@ -80,3 +80,11 @@ def test_sums_and_scans_keep_their_digits(device):
     x = normal(3, 2500, dtype=torch.float32) + 5
     same(ucutlass.compile(SUMS)(x.to(device)), (x.double() - x.amax(1, True)).sum(1, True))
     same(ucutlass.compile(SCAN)(x.to(device)), x.double().cumsum(1))
+
+
+def test_a_model_that_is_all_float64_is_optimized(cli, write_problem, tmp_path):
+    problem = write_problem(
+        "return (x * 0.1).exp()", "del self.fc", "torch.rand(M, K).double()", sizes=(8, 24, 24)
+    )
+    run = cli("optimize", problem, "--trials", "0", "--out", tmp_path / "run", "--json")
+    assert run.status == 0 and run.json["verified"] and not run.json["torch_ops"]

@@ -25,7 +25,7 @@ def _drawing(word: int) -> Iterator[None]:
     before, legacy = random.getstate(), np.random.get_state()
     words = [word] * (_WORDS - _STIRRING) + [*random.Random(0).getstate()[1][:_STIRRING]]
     random.setstate((before[0], (*words, 0), None))
-    np.random.set_state(("MT19937", np.array(words, np.uint32), 0))
+    np.random.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
     try:
         yield
     finally:

@@ -69,6 +69,10 @@ class _Outcome(NamedTuple):
     eager: list[Tensor]
     exact: list[Tensor]
 
+    def distances(self, tolerance: compare.Tolerance) -> list[Distance]:
+        sides = zip(self.results, self.predicted, self.eager, self.exact, strict=True)
+        return [references.held_to_best(*each, tolerance) for each in sides]
+
 
 def _sizes_of(lowered: Lowered, small: Problem) -> dict[str, int]:
     given = bind_signature(lowered.program, small.model("meta"), small.inputs("meta"))
@@ -167,12 +171,12 @@ def _against_problem(verdict: Verdict, workload: Workload, source: str, outcomes
     assert verdict.lowered
     program, tolerance, tf32 = verdict.lowered.program, workload.tolerance, _has_tf32_conv(verdict.lowered)
     found: list[list[Distance]] = []
-    for trial, results, predicted, eager, exact in outcomes:
-        sides = zip(results, predicted, eager, exact, strict=True)
-        found.append([references.held_to_best(*each, tolerance) for each in sides])
-        require_passing(trial, found[-1])
-        if trial.own:
-            returned = [side[: len(program.returns)] for side in (results, eager, exact)]
+    for outcome in outcomes:
+        found.append(outcome.distances(tolerance))
+        require_passing(outcome.trial, found[-1])
+        if outcome.trial.own:
+            sides = outcome.results, outcome.eager, outcome.exact
+            returned = [side[: len(program.returns)] for side in sides]
             allclose = compare.tolerance_used(returned[0], returned[1], tolerance) <= 1
             _require_agreement(returned, workload, tf32)
 
@@ -206,8 +210,7 @@ def _against_problem(verdict: Verdict, workload: Workload, source: str, outcomes
 
 def _require_only_noise(lowered: Lowered, workload: Workload, small: Problem, outcome: _Outcome) -> None:
     """Noise excuses no NaN on the problem's own values, and no error in a result that is free of it."""
-    trial, sides = outcome.trial, zip(*outcome[1:], strict=True)
-    found = [references.held_to_best(*each, workload.tolerance) for each in sides]
+    trial, found = outcome.trial, outcome.distances(workload.tolerance)
     if references.worst(found).passes:
         return
     for each, is_noise in zip(found, noisy_results(small, trial, updated_by(lowered)), strict=True):

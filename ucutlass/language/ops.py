@@ -157,13 +157,10 @@ _TABLE = (
 OPS = {op.name: op for op in _TABLE}
 INFIX = {op.infix: op.name for op in _TABLE if op.infix}
 
+_AS_IN_FP32 = (TO_F64, "mul", "neg", "min", "max", "clamp", "where", "triu", "tril")
 # The ops that take f64, each with its C++. They round as eager does, and so fuse no product with a sum.
 IN_F64 = {
-    **{
-        name: OPS[name].cuda
-        for name in (TO_F64, "mul", "neg", "min", "max", "clamp", "where", "triu", "tril")
-    },
-    **{name: OPS[name].cuda for name in (*COMPARISONS, *ROUNDINGS.values())},
+    **{name: OPS[name].cuda for name in (*_AS_IN_FP32, *COMPARISONS, *ROUNDINGS.values())},
     **{name: f"{name}(x)" for name in ("sqrt", "exp", "log", "floor", "ceil", "trunc")},
     "add": "__dadd_rn(x, y)",
     "sub": "__dsub_rn(x, y)",

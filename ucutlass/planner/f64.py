@@ -3,8 +3,6 @@
 Only a map computes in f64. So whatever enters or leaves f64 is stored, and no other stage meets it.
 """
 
-from collections.abc import Sequence
-
 from torch.fx import Node
 
 from ucutlass.language.layouts import VIEWS
@@ -49,9 +47,9 @@ def entering(value: Value) -> Value:
     return cast(value, "f64") if value.is_float else value
 
 
-def require_in_f64(results: Sequence[Value], first_serial: int) -> None:
+def require_in_f64(result: Value, first_serial: int) -> None:
     """A converter's values, which start at this serial, must fit a map and round to no narrower float."""
-    waiting, seen = list(results), set[Value]()
+    waiting, seen = [result], set[Value]()
     while waiting:
         if (value := waiting.pop()).serial < first_serial or value in seen:
             continue
@@ -59,5 +57,5 @@ def require_in_f64(results: Sequence[Value], first_serial: int) -> None:
         waiting += value.args
         is_copy = value.op == "cast" and value.dtype == value.args[0].dtype
         moves = value.kind in ("scalar", "index", "reshape") or value.op.partition(".")[0] in VIEWS
-        is_whole = value.dtype == "f64" or not value.is_float or is_copy
-        require(moves or (value.kind in ("pointwise", "reduce", "fill") and is_whole))
+        is_unrounded = value.dtype == "f64" or not value.is_float or is_copy
+        require(moves or (value.kind in ("pointwise", "reduce", "fill") and is_unrounded))

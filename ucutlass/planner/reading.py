@@ -247,7 +247,7 @@ class GraphReader:
         arguments.update(tree_map_only(Value, f64.entering, dict(arguments)))
         first_serial = next(self.clock.serials)
         require(isinstance(value := converter(arguments), Value) and not self.clock.seeds)
-        f64.require_in_f64([value], first_serial)
+        f64.require_in_f64(value, first_serial)
         value = self.finished(node, 0, value)
         return stored(value) if is_leaving else value
 

@@ -1,5 +1,6 @@
 """How often a value repeats itself along each axis, because it was broadcast or copied there."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,53 +10,76 @@ from sol.work.rules import share_read
 from sol.work.values import Value
 from ucutlass.planner.aten import einsum_letters
 
-# For each axis, its length over the number of different slices along it.
-Repeats = Mapping[Value, tuple[int, ...]]
+# A span `(low, high)` says that an axis has the same slice at all positions with one `i % low` and one
+# `i // high`. `x.repeat(4)` has `(len(x), 4 * len(x))`, and `x.repeat_interleave(4)` has `(1, 4)`.
+Spans = tuple[tuple[int, int], ...]
+Repeats = Mapping[Value, tuple[Spans, ...]]
 
 _COPIES = ("to", "to_copy", "type_as", "clone", "contiguous")
-_REPETITIONS = ("repeat", "tile", "repeat_interleave", "cat", "concat")
+_REPETITIONS = ("repeat", "tile", "cat", "concat")
 _RESHAPES = ("reshape", "reshape_as", "flatten")
 _ALONG_ROWS = ("linear", "layer_norm", "rms_norm")
 _PLAIN_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm", "addmm", "baddbmm")
 
 
 def find_repeats(values: Iterable[Value]) -> Repeats:
-    values, found = list(values), dict[Value, tuple[int, ...]]()
+    values, found = list(values), dict[Value, tuple[Spans, ...]]()
     overwritten = {value.root for value in values if value.in_place}
     for value in values:
-        found[value] = (1,) * len(value.shape) if value.root in overwritten else _of(value, found)
+        found[value] = ((),) * len(value.shape) if value.root in overwritten else _of(value, found)
     return found
 
 
-def _of(value: Value, found: Repeats) -> tuple[int, ...]:
+def _of(value: Value, found: Repeats) -> tuple[Spans, ...]:
     shape, operands = value.shape, value.operands
+    none: tuple[Spans, ...] = ((),) * len(shape)
     if not (operands and value.numel and share_read(value, operands[0])):
-        return (1,) * len(shape)
+        return none
     source = operands[0]
     if value.base is not None:
         if value.tensors[0].dtype != source.tensors[0].dtype:
-            return (1,) * len(shape)
-        return _viewed(value, value.tensors[0].stride(), source, source.tensors[0].stride(), found)
+            return none
+        return _viewed(value, value.tensors[0].stride(), source.tensors[0].stride(), found[source])
     if value.op in _RESHAPES:
-        return _viewed(value, _row_major(shape), source, _row_major(source.shape), found)
+        return _viewed(value, _row_major(shape), _row_major(source.shape), found[source])
     if value.op in _COPIES:
         return found[source]
     if value.pointwise:
         return tuple(_shared(shape[axis], _along(operands, axis, found)) for axis in range(-len(shape), 0))
     if value.op == "stack" and len(set(operands)) == 1:
         at = value.args["dim"] % len(shape)
-        return (*found[source][:at], len(operands), *found[source][at:])
+        return (*found[source][:at], _whole(len(operands)), *found[source][at:])
     if value.op in _ALONG_ROWS and len(shape) == len(source.shape):
         mixed = len(value.args.get("normalized_shape", [1]))
-        return (*found[source][:-mixed], *(1,) * mixed)
+        return found[source][:-mixed] + none[:mixed]
     if len(shape) == len(source.shape) or value.op in ("repeat", "tile"):
-        added = (1,) * (len(shape) - len(source.shape))
-        axes = zip(shape, added + source.shape, added + found[source], strict=True)
+        added = len(shape) - len(source.shape)
+        axes = zip(shape, (1,) * added + source.shape, none[:added] + found[source], strict=True)
+        if value.op == "repeat_interleave" and len(operands) == 1:
+            return tuple(_whole(new // old) + _scaled(spans, new // old) for new, old, spans in axes)
         if value.op in _REPETITIONS and len(set(operands)) == 1:
-            return tuple(times * new // old for new, old, times in axes)
+            return tuple(spans + _scaled(_whole(new // old), old) for new, old, spans in axes)
         if value.op in ("pad", "constant_pad_nd"):
-            return tuple(times if new == old else 1 for new, old, times in axes)
-    return (1,) * len(shape)
+            return tuple(spans if new == old else () for new, old, spans in axes)
+    return none
+
+
+def _whole(size: int) -> Spans:
+    return ((1, size),) if size > 1 else ()
+
+
+def _scaled(spans: Spans, factor: int) -> Spans:
+    return tuple((low * factor, high * factor) for low, high in spans)
+
+
+def _overlap(first: Spans, second: Spans) -> Spans:
+    """Where the spans do not divide each other this finds too many copies, which only lowers a bound."""
+    pairs = ((math.lcm(a, c), min(b, d)) for a, b in first for c, d in second)
+    return tuple((low, high) for low, high in pairs if low < high)
+
+
+def _copies(spans: Spans) -> float:
+    return math.prod(high / low for low, high in spans)
 
 
 def _row_major(shape: Sequence[int]) -> list[int]:
@@ -63,27 +87,25 @@ def _row_major(shape: Sequence[int]) -> list[int]:
 
 
 def _viewed(
-    value: Value, strides: Sequence[int], source: Value, old_strides: Sequence[int], found: Repeats
-) -> tuple[int, ...]:
-    """An axis repeats as much as the source's axes that lie wholly within it."""
-    old = list(zip(source.shape, old_strides, found[source], strict=True))
+    value: Value, strides: Sequence[int], old_strides: Sequence[int], old: Sequence[Spans]
+) -> tuple[Spans, ...]:
+    """Each axis takes the parts of the source's spans that lie within it, counted in elements of memory."""
+    spans = tuple(x for each, step in zip(old, old_strides, strict=True) for x in _scaled(each, step))
     return tuple(
-        math.prod(times for n, s, times in old if s >= step and s % step == 0 and n * s <= size * step)
-        if step and size > 1
-        else size
+        tuple((low // step, high // step) for low, high in _overlap(spans, _scaled(_whole(size), step)))
+        if step
+        else _whole(size)
         for size, step in zip(value.shape, strides, strict=True)
     )
 
 
-def _along(operands: Iterable[Value], axis: int, found: Repeats) -> list[int]:
+def _along(operands: Iterable[Value], axis: int, found: Repeats) -> list[Spans]:
     """The repeats of the operands that are not broadcast along this axis, which counts from the end."""
     return [found[x][axis] for x in operands if len(x.shape) >= -axis and x.shape[axis] > 1]
 
 
-def _shared(size: int, repeats: Iterable[int]) -> int:
-    """Two operands that each repeat in part may do so in different patterns."""
-    partial = [times for times in repeats if times < size]
-    return size if not partial else partial[0] if len(partial) == 1 else 1
+def _shared(size: int, repeats: Iterable[Spans]) -> Spans:
+    return functools.reduce(_overlap, repeats, _whole(size))
 
 
 def distinct_share(product: Value, found: Repeats) -> float:
@@ -95,13 +117,17 @@ def distinct_share(product: Value, found: Repeats) -> float:
         return 1.0
     factors = matmuls.factors(product)
     terms, result = einsum_letters(equation, [len(factor.shape) for factor in factors])
-    sizes, repeats = dict[str, int](), defaultdict[str, list[int]](list)
+    sizes, repeats = dict[str, int](), defaultdict[str, list[Spans]](list)
     for term, factor in zip(terms, factors, strict=True):
-        for letter, size, times in zip(term, factor.shape, found[factor], strict=True):
+        for letter, size, spans in zip(term, factor.shape, found[factor], strict=True):
             if size > 1:
                 sizes[letter] = size
-                repeats[letter].append(times)
-    return 1 / math.prod(_shared(sizes[x], each) if x in result else max(each) for x, each in repeats.items())
+                repeats[letter].append(spans)
+    copies = 1.0
+    for letter, each in repeats.items():
+        in_all = _copies(_shared(sizes[letter], each))
+        copies *= in_all if letter in result or len(each) == 1 else math.prod(map(_copies, each)) / in_all
+    return 1 / copies
 
 
 def _equation(product: Value) -> str:

@@ -1,6 +1,5 @@
 """Finds products whose operands were only widened, so that tensor cores can take them as they were."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -58,9 +57,9 @@ def _held_by(value: Value, held: Mapping[Value, str], repeats: Repeats) -> str:
     elif value.op == "copy" and isinstance(source := value.args["src"], Value):
         inherited = held[source]
     elif is_scaling:
-        # Codes have a scale for each row or block.
-        whole = [x for x in operands if x.numel == value.numel and math.prod(repeats[x]) == 1] or operands[:1]
+        # The other operand is a scale for each row or block.
+        whole = [x for x in operands if x.numel == value.numel and not any(repeats[x])] or operands[:1]
         is_numerator = whole[0] is operands[0] or value.op.startswith("mul")
-        if len(whole) == 1 and is_numerator and held[whole[0]] in _CODES.values():
+        if len(whole) == 1 and is_numerator:
             inherited = held[whole[0]]
     return inherited if inherited in _CODES.values() else _HALVES.get(dtype, inherited)

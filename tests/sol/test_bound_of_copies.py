@@ -1,5 +1,8 @@
 """The bound of products whose operands are widened, repeated or partly read, against closed forms."""
 
+import functools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,12 +53,14 @@ def widened(x, scale):
         (lambda x, scale: x.float().relu(), (BF16, BF16), "bf16"),
         (lambda x, scale: torch.cat([-x.float()[:, 8:], x.float()[:, :8]], 1), (BF16, BF16), "bf16"),
         (lambda x, scale: scale.new_empty(x.shape).copy_(x), (BF16, BF16), "bf16"),
+        (dequantised, (BF16, BF16), "bf16"),
+        (lambda x, scale: x.float() / scale[:, :1], (BF16, BF16), "bf16"),
         # No narrow type holds both operands of these.
         (widened, (BF16, F32), "tf32"),
+        (lambda x, scale: scale[:, :1] / x.float(), (BF16, BF16), "tf32"),
         (widened, (BF16, torch.float16), "tf32"),
         (lambda x, scale: x.float().exp(), (E4M3, E4M3), "tf32"),
         (lambda x, scale: x.float() * x.float().exp(), (E4M3, E4M3), "tf32"),
-        (dequantised, (BF16, BF16), "tf32"),
         (lambda x, scale: torch.cat([x.float()[:, 16:], scale], 1), (BF16, BF16), "tf32"),
     ],
 )
@@ -87,6 +92,14 @@ def overwritten(x, w):
         (lambda x, w: F.linear(torch.stack([x, x], 1), w), 1 / 2),
         (lambda x, w: F.linear(F.layer_norm(x.expand(4, -1, -1), [K]), w), 1 / 4),
         (lambda x, w: F.linear(x.expand(4, -1, -1), w).relu() @ w, 1 / 4),
+        (lambda x, w: F.linear(x.repeat(4, 1).view(4, M, K), w), 1 / 4),
+        (lambda x, w: F.linear(x.repeat_interleave(4, 0).view(M, 4, K)[:, :2], w), 1 / 2),
+        (lambda x, w: x[None].repeat(4, 1, 1) @ w.T[None].repeat(4, 1, 1), 1 / 4),
+        (lambda x, w: x.view(2, -1, K).repeat(4, 1, 1) @ w.view(2, K, -1).repeat(4, 1, 1), 1 / 4),
+        (lambda x, w: F.linear(x.repeat(2, 1) * x.exp().repeat(2, 1), w), 1 / 2),
+        (lambda x, w: x.repeat(1, 2) @ w.repeat_interleave(2, 1).T, 1 / 4),
+        (lambda x, w: F.linear(x.repeat(2, 1) * x.repeat_interleave(2, 0), w), 1),
+        (lambda x, w: F.linear(x.repeat(4, 1)[:M], w), 1),
         # As in grouped-query attention, each copy meets another matrix.
         (lambda x, w: x.view(4, -1, K) @ w.T.expand(4, -1, -1), 1),
         (lambda x, w: F.linear(x.expand(2, -1, -1) + x.view(2, -1)[:, :1, None], w), 1),
@@ -100,6 +113,30 @@ def test_work_on_copies_of_an_operand_is_counted_once(function, share):
     assert left.work.matrix_flops == pytest.approx(share * written.work.matrix_flops)
     assert written.work.floor.matrix_flops <= left.work.matrix_flops
     assert ("broadcast or repeated" in left.algebra) == (share < 1)
+
+
+MOVES = [
+    lambda x: x.repeat(2, 1),
+    lambda x: x.repeat_interleave(2, 0),
+    lambda x: torch.cat([x, x]),
+    lambda x: torch.stack([x, x], 1).flatten(0, 1),
+    lambda x: x.reshape(2, -1, K).transpose(0, 1).reshape(-1, K),
+    lambda x: x.reshape(-1, 2, K).transpose(0, 1).reshape(-1, K),
+    lambda x: x[::2],
+    lambda x: x[: len(x) // 2],
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_work_that_is_left_is_that_of_the_different_rows(seed):
+    moves = random.Random(seed).choices(MOVES, k=5)
+
+    def moved(x):
+        return functools.reduce(lambda x, move: move(x), moves, x)
+
+    rows = moved(torch.arange(32.0)[:, None].repeat(1, K))[:, 0]
+    written = bound(export(lambda x, w: F.linear(moved(x), w), (32, K), (N, K)), H100)
+    assert written.work.after_algebra().matrix_flops == 2 * len(rows.unique()) * K * N
 
 
 @pytest.mark.parametrize(("axis", "weights"), [(1, 1 / 2), (0, 1)])

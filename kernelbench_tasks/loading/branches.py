@@ -27,12 +27,15 @@ _RESTORE = f"if {{name!r}} in {_STATE}.before: {{name}} = {_STATE}.before[{{name
 _SELECT = f"{{name}} = {_STATE}.select({{name!r}}, locals())"
 # Words in the names of functions that draw random numbers or update statistics.
 _EFFECTS = (*DRAW_WORDS, "batch_norm", "instance_norm")
+# Words in the names of functions that check their integers against a range.
+_LOOKUPS = "getitem index gather take scatter embedding one_hot bincount loss entropy"
 
 
 class Selections(TorchFunctionMode):
-    """Refuses the writes that `where` cannot stand for.
+    """Refuses what `where` cannot stand for.
 
-    Both sides run, so neither may write. And `where` copies, while in Python the name is one side's tensor.
+    Both sides run, so neither may write, nor use an index that only the test keeps in range. And `where`
+    copies, while in Python the name is one side's tensor.
     """
 
     def __init__(self) -> None:
@@ -51,7 +54,18 @@ class Selections(TorchFunctionMode):
             for target in tensors_in(kwargs.get("out")) or tensors_in(args[:1] or kwargs)[:1]:
                 if name := self.names.get(StorageWeakRef(target.untyped_storage())):
                     raise ValueError(f"an `if` on a tensor's value chose {name}, so overwrite only a clone")
+        if self.running and _looks_up(func, args, kwargs):
+            raise ValueError(
+                "a side of an `if` on a tensor's value may not index by a tensor: clamp and use where"
+            )
         return func(*args, **kwargs)
+
+
+def _looks_up(func: Any, args: Any, kwargs: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    indices = tensors_in((args[1:] if func is Tensor.__getitem__ else args, kwargs))
+    is_lookup = any(word in name for word in _LOOKUPS.split())
+    return is_lookup and any(x.dtype in (torch.int32, torch.int64) for x in indices)
 
 
 def _selections() -> Selections:
@@ -78,7 +92,7 @@ class Branch:
 
     @staticmethod
     def of_same_type(value: Any) -> Any:
-        """The operand of `isinstance`."""
+        """The operand of `isinstance` or `type`."""
         if not isinstance(value, Number):
             return value
         return 0.0 if value.tensor.is_floating_point() else False if value.tensor.dtype == torch.bool else 0
@@ -156,7 +170,7 @@ class _Route(ast.NodeTransformer):
 
 
 def _route_identities(tree: ast.Module) -> bool:
-    """A `Number` cannot overload `is` or `isinstance`, which would give one answer for every value."""
+    """A `Number` cannot overload `is`, `isinstance` or `type`, which would ignore its value."""
 
     def hook(name: str, operand: ast.expr) -> ast.expr:
         function = ast.Attribute(ast.Name(BRANCH, ast.Load()), name, ast.Load())
@@ -167,7 +181,7 @@ def _route_identities(tree: ast.Module) -> bool:
         match node:
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(bool())]):
                 node.left, found = hook("read", left), True
-            case ast.Call(ast.Name("isinstance"), [value, _]):
+            case ast.Call(ast.Name("isinstance"), [value, _]) | ast.Call(ast.Name("type"), [value]):
                 node.args[0], found = hook("of_same_type", value), True
     return found
 

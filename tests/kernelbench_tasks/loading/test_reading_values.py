@@ -47,6 +47,11 @@ TRACED = {
         return y""",
     "arithmetic on a truth": "return ids * (1 - (x.sum() > 0).item())",
     "the type of a float": "return x * 2 if isinstance(x.max().item(), float) else x",
+    "the class of a float": "return x * 2 if type(x.max().item()) is float else x",
+    "a slice of integers in a side": """y = ids[:8]
+        if x.sum() > 0:
+            y = ids[8:16]
+        return x * y""",
     "two sides": """gain = 2.0
         if x.mean() > 0:
             x = x.exp()
@@ -93,6 +98,8 @@ def test_the_program_agrees_with_the_model_for_either_sign(tmp_path, name):
         "return x * 2 if torch.rand_like(torch.tensor(0.5)) > 0.5 else x",
         "p = torch.tensor(0.0, device=x.device); p.add_(x.sum()); return x * 2 if p > 0 else x",
         "if x.sum() > 0: x = x.relu_()\n        return x",
+        "if ids.max() < 2: x = x[:2][ids[:6]]\n        return x",
+        "if ids.max() < 2: x = torch.nn.functional.embedding(ids[:6], x[:2])\n        return x",
         "if x.sum() > 0: x = x[:1]\n        return x",
         "if x.sum() > 0: x = torch.nn.functional.relu(x, True)\n        return x",
         "y = x * 2\n        if x.sum() > 0: y = x\n        y += 1; return x + y",

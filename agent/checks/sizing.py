@@ -51,9 +51,12 @@ def paths_of(lowered: Lowered, full: Sizes) -> list[Path]:
     return [path for path in paths if path.is_taken(full)]
 
 
-def missed(paths: Sequence[Path], sizes: Sizes) -> list[Path]:
-    """The paths that a run at these sizes misses. It is enough if one of a kernel's stages takes a path."""
-    taken = {path.in_kernel for path in paths if path.is_taken(sizes)}
+def missed(paths: Sequence[Path], sizes: Sizes, of_region: Sequence[Path] | None = None) -> list[Path]:
+    """The paths that a run at these sizes misses. It is enough if one of a kernel's stages takes a path.
+
+    If only a region runs, `of_region` are its paths, in its own dimensions.
+    """
+    taken = {path.in_kernel for path in (paths if of_region is None else of_region) if path.is_taken(sizes)}
     return [path for path in paths if path.in_kernel not in taken]
 
 

@@ -73,6 +73,10 @@ class _Outcome(NamedTuple):
         sides = zip(self.results, self.predicted, self.eager, self.exact, strict=True)
         return [references.held_to_best(*each, tolerance) for each in sides]
 
+    def is_all_nan(self, number: int) -> bool:
+        truth = self.exact[number]
+        return is_real(truth) and truth.numel() > 0 and bool(truth.double().isnan().all())
+
 
 def _sizes_of(lowered: Lowered, small: Problem) -> dict[str, int]:
     given = bind_signature(lowered.program, small.model("meta"), small.inputs("meta"))
@@ -183,16 +187,22 @@ def _against_problem(verdict: Verdict, workload: Workload, source: str, outcomes
     # Each result is bounded by the trial that bounds it best. One that makes it all NaN bounds nothing.
     best = list(found[0])
     for outcome, distances in zip(outcomes, found, strict=True):
-        for number, (truth, each) in enumerate(zip(outcome.exact, distances, strict=True)):
-            if each.limit < best[number].limit and not (is_real(truth) and truth.double().isnan().all()):
+        for number, each in enumerate(distances):
+            if each.limit < best[number].limit and not outcome.is_all_nan(number):
                 best[number] = each
-    loosest, signed = max(best, key=lambda distance: distance.limit), references.worst(found[1])
+    unsigned = [number for number in range(len(best)) if outcomes[1].is_all_nan(number)]
+    signed = references.worst([*found[1], *(found[0][number] for number in unsigned)])
+    loosest = max(best, key=lambda distance: distance.limit)
     if loosest.limit >= 1 and not allclose:
         raise WrongResult(
             f"rounding alone moves a result by {loosest.expected:.2g} on every trial, so no check bounds it",
             "use a more exact precision or a wider type",
         )
     warnings = list(verdict.warnings)
+    if unsigned:
+        warnings.append(
+            "signed inputs make a result all NaN, so its error is that on the problem's own inputs"
+        )
     if signed.reference == references.EAGER:
         # It was in float64 that the model gave only zeros.
         warnings = [*(each for each in warnings if each != ONLY_ZEROS), AGAINST_EAGER]

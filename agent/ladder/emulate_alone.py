@@ -120,10 +120,10 @@ def _run_alone(lowered: Lowered, workload: Workload, left: list[sizing.Path]) ->
         yield sizes
 
 
-def _regions(lowered: Lowered) -> Iterator[tuple[Lowered, dict[str, str]]]:
-    """Each distinct region that can stand alone, and the whole program's names for its kernels.
+def _regions(lowered: Lowered) -> Iterator[tuple[Lowered, set[str], list[sizing.Path]]]:
+    """Each distinct region that can stand alone, with its kernels and the paths that they take at full size.
 
-    A kernel that the whole program lacks gets an empty name.
+    The kernels have the whole program's names, or their own after a dot if it lacks them.
     """
     regions = split(lowered.typed)
     kernels = {tuple(code_lines(code)): name for name, code in lowered.sources.items()}
@@ -136,7 +136,9 @@ def _regions(lowered: Lowered) -> Iterator[tuple[Lowered, dict[str, str]]]:
             part = lower(region.program) if len(regions) > 1 else lowered
         except ProgramError:
             continue
-        yield part, {own: kernels.get(tuple(code_lines(code)), "") for own, code in part.sources.items()}
+        names = {own: kernels.get(tuple(code_lines(code)), f".{own}") for own, code in part.sources.items()}
+        paths = [path._replace(kernel=names[path.kernel]) for path in full_size_paths(part) or ()]
+        yield part, set(names.values()), paths
 
 
 def run_missed_paths(lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> list[sizing.Path]:
@@ -145,12 +147,10 @@ def run_missed_paths(lowered: Lowered, workload: Workload, left: list[sizing.Pat
     A long program runs region by region: as a whole it is costly, and magnifies a last bit beyond any limit.
     """
     budget = MOST_FURTHER_RUNS * sizing.MOST_COST
-    for part, names in _regions(lowered) if left else ():
-        paths = [path._replace(kernel=names[path.kernel]) for path in full_size_paths(part) or ()]
+    for part, _, paths in _regions(lowered) if left else ():
         wanted = {path.in_kernel for path in left}
         for sizes in _run_alone(part, workload, [path for path in paths if path.in_kernel in wanted]):
-            taken = {path.in_kernel for path in paths if path.is_taken(sizes)}
-            left = [path for path in left if path.in_kernel not in taken]
+            left = sizing.missed(left, sizes, paths)
             budget -= sizing.cost(part, sizes)
         if budget <= 0 or not left:
             break
@@ -160,14 +160,12 @@ def run_missed_paths(lowered: Lowered, workload: Workload, left: list[sizing.Pat
 def by_regions(verdict: Verdict, lowered: Lowered, workload: Workload, left: list[sizing.Path]) -> Verdict:
     """For a model whose result is noise. Each kernel must meet a tight limit in some region."""
     unchecked, found = {each.kernel for each in lowered.scheduled}, []
-    for part, names in _regions(lowered):
-        paths = full_size_paths(part) or []
+    for part, kernels, paths in _regions(lowered):
         sizes = sizing.sizes_for(part, paths)
         if sizes and (distance := _run_at(part, workload, sizes, True)) and distance.is_tight:
-            unchecked -= set(names.values())
+            unchecked -= kernels
             found.append(distance)
-            taken = {(names[path.kernel], path.name) for path in paths if path.is_taken(sizes)}
-            left = [path for path in left if path.in_kernel not in taken]
+            left = sizing.missed(left, sizes, paths)
     if unchecked:
         raise WrongResult(f"{IS_NOISE}, and no region bounds the error of {', '.join(sorted(unchecked))}")
     worst = references.worst(found)

@@ -42,17 +42,23 @@ def test_a_mask_does_not_make_a_result_noise(write_problem, buffer, forward):
 @pytest.mark.parametrize(
     ("forward", "inputs", "fault"),
     [
-        (f"h = x\n{LAYER * 5}return h, x.abs().sqrt()", "1e6 * torch.rand(M, K)", "x > 1e5f"),
-        (f"h = x.abs().sqrt()\n{LAYER * 5}return h", "20 * torch.rand(M, K)", "x > 10.f"),
-        (f"h = x + x.sqrt().sum(1, True) / 64\n{LAYER * 5}return h", "torch.rand(M, K)", "true"),
+        (f"h = x\n{LAYER * 5}return h, x.abs().sqrt()", "1e6 * torch.rand(M, K)", "x > 1e5f ? 2.f : 1.f"),
+        (f"h = x.abs().sqrt()\n{LAYER * 5}return h", "20 * torch.rand(M, K)", "x > 10.f ? 2.f : 1.f"),
+        (f"h = x + x.sqrt().sum(1, True) / 64\n{LAYER * 5}return h", "torch.rand(M, K)", "2.f"),
+        (f"h = x.abs().sqrt()\n{LAYER * 5}return h", "1e6 * torch.rand(M, K)", "x > 1e5f ? x * 3e38f : 1.f"),
     ],
-    ids=["in a result that is no noise", "on large values", "where signed values give NaN"],
+    ids=[
+        "in a result that is no noise",
+        "on large values",
+        "where signed values give NaN",
+        "NaN on its own values",
+    ],
 )
 def test_noise_does_not_hide_a_fault(write_problem, monkeypatch, forward, inputs, fault):
     text, workload = planned(write_problem(forward, WEIGHT, inputs, sizes=(24, 72, 8)))
     right = ladder.check(text, workload, "emulate")
     assert right.failure is None and any("region by region" in warning for warning in right.warnings)
-    plant(monkeypatch, "scalar.cuh", ROOT, f"{ROOT} if ({fault}) result *= 2.f;")
+    plant(monkeypatch, "scalar.cuh", ROOT, f"{ROOT} result *= {fault};")
     assert "relative error" in ladder.check(text, workload, "emulate").failure.message
 
 
@@ -75,3 +81,11 @@ def test_a_missed_path_is_not_run_on_nan_alone(write_problem, monkeypatch):
     step = "Config::kUnroll * kLanes"
     plant(monkeypatch, "map.cuh", f"first += {step}", f"first += 2 * {step}")
     assert "relative error" in ladder.check(text, workload, "emulate").failure.message
+
+
+@pytest.mark.kernel
+def test_the_error_is_not_taken_from_a_result_that_is_all_nan(write_problem):
+    text, workload = planned(write_problem("return x.sqrt().sum(1)", sizes=(24, 72, 8)))
+    verdict = ladder.check(text, workload, "emulate")
+    assert 0 < verdict.relative_error < 1e-6
+    assert any("all NaN" in warning for warning in verdict.warnings)

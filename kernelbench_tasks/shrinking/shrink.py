@@ -111,8 +111,10 @@ def _is_expressible(prober: Prober, small: ShapeTrace, sizes: Sizes) -> bool:
         seen |= fresh
         operands = {str(pair): pair for pair in _changes(old.operands, new.operands)}
         loose = {pair for pair in fresh if isinstance(size_expression(*pair, operands), ir.Number)}
-        is_sized = old.op in _SIZED or old.op.startswith("upsample")
-        if len(loose) > 1 if old.op in RESHAPES else is_sized and loose & changed:
+        if len(loose) > 1 if old.op in RESHAPES else old.op in _SIZED and loose & changed:
+            return False
+        # A resampled length may also come from a factor, which torch applies in floats.
+        if loose and old.op.startswith("upsample"):
             return False
     return True
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from agent.workload import Workload
 from kernelbench_tasks.evaluation.draws import POOL_SIZE, sample_values
 from kernelbench_tasks.problem import load_problem
 from kernelbench_tasks.shrinking.shape_trace import ShapeTrace, meta_run, shapes_of
@@ -11,6 +12,7 @@ from kernelbench_tasks.shrinking.shrink import shrink
 from kernelbench_tasks.shrinking.size_constants import stored_shapes
 from kernelbench_tasks.trace import trace
 from ucutlass.errors import InputError
+from ucutlass.reference.interpreter import interpret
 
 TEMPLATE = """\
 import math
@@ -225,3 +227,11 @@ def test_a_deep_model_whose_channels_cannot_shrink_gets_small_images(make):
     layers = f"c = int(256.0); self.convs = nn.Sequential({stuck}{blocks})"
     small = shrink(make("", layers, "self.convs(x)", "torch.rand(4, 3, 96, 96)", "8, 8"))
     assert small.inputs()[0].shape == (2, 3, 40, 40)
+
+
+def test_a_length_that_a_factor_resamples_keeps_a_program_that_serves_both_sizes(write_problem):
+    forward = "return F.interpolate(x, scale_factor=0.7, mode='linear')"
+    workload = Workload(load_problem(write_problem(forward, inputs="torch.rand(M, N, K)")))
+    (x,) = workload.small.inputs()
+    assert x.numel() < 2**24
+    torch.testing.assert_close(interpret(workload.draft, x), workload.small.model()(x.double()))

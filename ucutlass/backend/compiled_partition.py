@@ -6,7 +6,6 @@ import math
 import statistics
 import time
 from collections.abc import Sequence, Set
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +18,8 @@ from ucutlass.backend.size_ranges import DependsOnSizes, Sizes, Traces
 from ucutlass.compiler.kernel import Kernel, for_present_card
 from ucutlass.errors import InputError, ProgramError, SetupError
 from ucutlass.gpus import DEFAULT_GPU, present_gpu
+from ucutlass.language import ir
+from ucutlass.language.names import names_in, renamed
 from ucutlass.language.precisions import HALF_MODES
 from ucutlass.language.printer import format_program
 from ucutlass.language.types import infer_types
@@ -62,6 +63,12 @@ def _error(result: Tensor, reference: Tensor) -> float:
     return ((ours - theirs).norm() / (theirs.norm() + 1e-4 * math.sqrt(theirs.numel() + 1))).item()
 
 
+def _form(program: ir.Program) -> object:
+    """The program without its sizes and its names, which the planner derives from the sizes."""
+    parts = program.inputs, program.params, program.statements, program.returns
+    return renamed(parts, {name: f"n{place}" for place, name in enumerate(names_in(parts))})
+
+
 class Candidate(NamedTuple):
     function: Function
     placement: Placement
@@ -92,9 +99,10 @@ class CompiledPartition(nn.Module):
 
     def forward(self, sizes: Sizes, *tensors: Tensor) -> Sequence[Tensor]:
         if self.chosen is None:
-            self.chosen, placement = self._choose(sizes, tensors)
-            if self.cuda_graphs:
-                self.chosen = Replayed(self.chosen, list(map(bool, self.paths.values())))
+            chosen, placement = self._choose(sizes, tensors)
+            self.chosen = (
+                Replayed(chosen, list(map(bool, self.paths.values()))) if self.cuda_graphs else chosen
+            )
             record(placement)
         return self.chosen(sizes, *tensors)
 
@@ -122,7 +130,7 @@ class CompiledPartition(nn.Module):
 
     def _plan(self, kept: Set[str] = frozenset()) -> Plan:
         first, *others = (self._plan_at(trace, kept) for trace in range(len(self.traces.sizes)))
-        if any(replace(other.program, dims=first.program.dims) != first.program for other in others):
+        if any(_form(other.program) != _form(first.program) for other in others):
             raise DependsOnSizes
         return first
 

@@ -1,14 +1,16 @@
 """A graph from torch.compile as a callable. It has a plan for each set or range of sizes."""
 
 import contextlib
+import logging
 import operator
 import os
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 from torch.utils._pytree import tree_unflatten
 
 from ucutlass.backend.compiled_partition import Choices, CompiledPartition
@@ -64,6 +66,17 @@ def _has_a_value_for_each_key(node: fx.Node) -> bool:
     return len({arguments_of(node)[name].meta["val"].shape[-2] for name in ("key", "value")}) == 1
 
 
+@contextlib.contextmanager
+def _without_error_log() -> Iterator[None]:
+    """torch logs a traceback for sizes that do not fit, and the user never asked for these."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
 def _with_partitions(
     source: fx.GraphModule, traces: Traces, weights: Set[fx.Node], device: torch.device, choices: Choices
 ) -> fx.GraphModule:
@@ -101,7 +114,8 @@ class CompiledGraph:
         self.plans: dict[object, Callable[..., Any]] = {}
         # Each plan for a range, after that range and the floats and remainders that it was made for.
         self.ranges: list[tuple[Range, list[Any], Callable[..., Any]]] = []
-        self.tries_ranges = True
+        # The new sets of sizes that got no range, since the last one that did.
+        self.misses = 0
         self.placeholders = module.graph.find_nodes(op="placeholder")
         # torch.compile passes a float that may change as a tensor, and reads it back with item().
         self.numbers = [
@@ -116,10 +130,12 @@ class CompiledGraph:
     def __call__(self, *arguments: Any) -> Any:
         values = [a.item() if number else a for a, number in zip(arguments, self.numbers, strict=True)]
         key: object = why_eager(values)
-        if not key and (ranged := self._ranged(values)):
+        if not key and (ranged := self._in_a_range(values)):
             return ranged(*arguments)
         if not key:
             key = tuple((v.shape, v.stride()) if isinstance(v, Tensor) else repr(v) for v in values)
+            if key not in self.plans and (ranged := self._new_range(values)):
+                return ranged(*arguments)
             key = key if key in self.plans or len(self.plans) < MAX_PLANS else TOO_MANY_PLANS
         if key not in self.plans and isinstance(key, str):
             self.plans[key] = self._fall_back(key, warn=key in (NO_GPU, TOO_MANY_PLANS))
@@ -127,30 +143,40 @@ class CompiledGraph:
             self.plans[key] = self._specialised(values)
         return self.plans[key](*arguments)
 
-    def _ranged(self, values: Sequence[Any]) -> Callable[..., Any] | None:
-        if not (sizes := self.symbols.sizes(values)):
+    def _fixed(self, values: Sequence[Any], sizes: Sizes) -> list[Any]:
+        return [value for value in values if isinstance(value, float)] + self.symbols.remainders(sizes)
+
+    def _in_a_range(self, values: Sequence[Any]) -> Callable[..., Any] | None:
+        if not self.ranges:
             return None
-        fixed = [value for value in values if isinstance(value, float)] + self.symbols.remainders(sizes)
-        for served, own, function in self.ranges:
-            if own == fixed and served.holds(sizes):
-                return function
-        for wanted in ranges_around(sizes) if self.tries_ranges and len(self.ranges) < MAX_PLANS else ():
-            with contextlib.suppress(DependsOnSizes):
-                self.ranges.append((wanted, fixed, self._for_range(wanted, values)))
-                return self.ranges[-1][-1]
-        self.tries_ranges = False
+        fixed = self._fixed(values, sizes := self.symbols.sizes(values))
+        return next((plan for served, own, plan in self.ranges if own == fixed and served.holds(sizes)), None)
+
+    def _new_range(self, values: Sequence[Any]) -> Callable[..., Any] | None:
+        """A range may fail only at some sizes, as where a slice has one element. Tries then become rarer."""
+        sizes = self.symbols.sizes(values)
+        if sizes and self.misses.bit_count() <= 1 and len(self.ranges) < MAX_PLANS:
+            for wanted in ranges_around(sizes, lambda each: bool(self._probed(each, values))):
+                with contextlib.suppress(DependsOnSizes):
+                    if probed := self._probed(wanted, values):
+                        plan = self._planned(values, *probed)
+                        self.ranges.append((wanted, self._fixed(values, sizes), plan))
+                        self.misses = 0
+                        return plan
+        self.misses += 1
         return None
 
-    def _for_range(self, wanted: Range, values: Sequence[Any]) -> Callable[..., Any]:
+    def _probed(
+        self, wanted: Range, values: Sequence[Any]
+    ) -> tuple[list[ExportedProgram], list[Sizes]] | None:
+        """The traces at the call's sizes and at two others of the range, and those sizes."""
         for others in wanted.probes():
-            try:
+            # export's errors have no common base.
+            with contextlib.suppress(Exception), _without_error_log():
                 exports = [self._export(self.symbols.arguments_at(each, values)) for each in others]
-                traced = [self._export(values), *exports]
-            except Exception:  # export's errors have no common base.
-                continue
-            if all(map(_has_a_value_for_each_key, (node for each in exports for node in each.graph.nodes))):
-                return self._planned(values, traced, [wanted.planned, *others])
-        raise DependsOnSizes
+                if all(_has_a_value_for_each_key(node) for each in exports for node in each.graph.nodes):
+                    return [self._export(values), *exports], [wanted.planned, *others]
+        return None
 
     def _fall_back(self, reason: str, warn: bool = False) -> Callable[..., Any]:
         if warn:
@@ -158,7 +184,7 @@ class CompiledGraph:
         record(Placement(ops_of(list(self.eager.graph.nodes)), (reason,)))
         return self.eager
 
-    def _export(self, values: Sequence[Any]) -> torch.export.ExportedProgram:
+    def _export(self, values: Sequence[Any]) -> ExportedProgram:
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in self.eager.graph.nodes:
             if node not in self.switches:
@@ -189,7 +215,7 @@ class CompiledGraph:
         return self._planned(values, [exported], [{}])
 
     def _planned(
-        self, values: Sequence[Any], traced: Sequence[torch.export.ExportedProgram], sizes: Sequence[Sizes]
+        self, values: Sequence[Any], traced: Sequence[ExportedProgram], sizes: Sequence[Sizes]
     ) -> Callable[..., Any]:
         places = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
         exported, tensors = traced[0], [values[at] for at in places]

@@ -7,7 +7,7 @@ the symbols, and the third must confirm it.
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -66,7 +66,9 @@ def _quotients(*nodes: fx.Node) -> set[sympy.Expr]:
 
 def _picks_by_rounding(node: fx.Node) -> bool:
     """Nearest resampling by no whole factor. At some sizes torch's floats pick another neighbour."""
-    is_resampling = node.op == "call_function" and _name(node).startswith(("interpolate", "upsample"))
+    is_resampling = node.op == "call_function" and _name(node).lstrip("_").startswith(
+        ("interpolate", "upsample")
+    )
     if not is_resampling or "linear" in (_name(node) + str(node.kwargs.get("mode", node.args[3:4]))):
         return False
     before, after = (_expressions(x)[: x.dim()] for x in map(example_of, (node.all_input_nodes[0], node)))
@@ -121,13 +123,17 @@ class Symbols:
 
 @dataclass(frozen=True)
 class Range:
-    """The sizes near those that were `planned`, in which each symbol equals its leader."""
+    """The sizes near those that were `planned`, in which each symbol equals its leader.
+
+    Leaders that are `pinned` keep their sizes.
+    """
 
     planned: Sizes
     leaders: Mapping[str, str]
+    pinned: frozenset[str] = frozenset()
 
     def holds(self, sizes: Sizes) -> bool:
-        return all(
+        return all(sizes[name] == self.planned[name] for name in self.pinned) and all(
             size == sizes[self.leaders[name]] and size / RANGE <= self.planned[name] <= RANGE * size
             for name, size in sizes.items()
         )
@@ -143,19 +149,30 @@ class Range:
         for change in changes:
             yield [
                 {
-                    name: change(size, sympy.prime(primes[self.leaders[name]] + at))
+                    name: size if leader in self.pinned else change(size, sympy.prime(primes[leader] + at))
                     for name, size in self.planned.items()
+                    for leader in [self.leaders[name]]
                 }
                 for at in (0, 1)
             ]
 
 
-def ranges_around(sizes: Sizes) -> Iterator[Range]:
-    """The widest first. A model may need two symbols to be equal, as the lengths of its two caches are."""
+def ranges_around(sizes: Sizes, can_trace: Callable[[Range], bool]) -> Iterator[Range]:
+    """The widest first. A model may need two symbols to be equal, as the lengths of its two caches are.
+
+    It may also need a symbol to have one value. torch.compile does not see that inside a fused op.
+    """
     yield Range(sizes, {name: name for name in sizes})
     leaders = {size: name for name, size in sizes.items()}
+    tied, names = (
+        Range(sizes, {name: leaders[size] for name, size in sizes.items()}),
+        frozenset(leaders.values()),
+    )
     if len(leaders) < len(sizes):
-        yield Range(sizes, {name: leaders[size] for name, size in sizes.items()})
+        yield tied
+    pinned = frozenset(name for name in names if not can_trace(replace(tied, pinned=names - {name})))
+    if pinned and pinned != names:
+        yield replace(tied, pinned=pinned)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Dynamic sizes, CUDA graphs and training through the back end."""
 
 import copy
+import logging
 import math
 
 import pytest
@@ -93,6 +94,36 @@ def test_a_pool_takes_any_remainder(simulated):
     assert len(placements_over(lambda x: F.avg_pool2d(x, 2) * 2, [(3, 6, n) for n in (24, 25, 26)])) == 1
 
 
+def packed_attention(x):
+    q, k, v = x.view(*x.shape[:2], 3, 2, 16).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def test_a_batch_that_is_smaller_than_another_axis_does_not_prevent_a_range(simulated):
+    project = nn.Linear(24, 96)
+    assert (
+        len(placements_over(lambda x: packed_attention(project(x)), [(2, n, 24) for n in (40, 41, 47)])) == 1
+    )
+
+
+def test_a_width_that_only_a_fused_op_fixes_is_pinned_without_a_log(simulated, caplog):
+    layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True).eval()
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addHandler(caplog.handler)
+    try:
+        assert len(placements_over(layer, [(3, 9, 32), (4, 17, 32), (3, 40, 32)])) == 1
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def test_a_size_that_gets_no_range_does_not_keep_later_ones_from_it(simulated):
+    def shifted(x):
+        return torch.cat([x[:, 1:], x[:, :1] * 2], 1).flip(1) + x.roll(3, 1)
+
+    assert len(placements_over(shifted, [(3, n, 24) for n in (2, 9, 10, 11, 2)])) == 2
+
+
 @pytest.fixture
 def replays(monkeypatch):
     """Like a CUDA graph, a replay reads the captured addresses and fills the captured results."""
@@ -137,6 +168,13 @@ def test_reduce_overhead_replays_a_capture_and_follows_inputs_and_weights(device
     for result, expected in results:
         torch.testing.assert_close(result, expected)
     assert device == "cuda" or counts == [0, 1, 2, 2, 3, 4, 4, 5]
+
+
+def test_reduce_overhead_also_replays_what_is_left_to_pytorch(simulated, replays):
+    ours = torch.compile(lambda x: x.cumsum(0), backend="ucutlass", mode="reduce-overhead")
+    for start in range(3):
+        assert torch.equal(ours(x := torch.arange(start, start + 8)), x.cumsum(0))
+    assert ucutlass.placements()[-1].torch_ops == ("aten.cumsum",)
 
 
 class Block(nn.Module):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ucutlass.planner.aten import HALVES, is_pointwise, named_arguments, op_name, tensors_in
-from ucutlass.reference.float64 import int8pack_mm, scaled_mm, stable_topk
+from ucutlass.reference.float64 import STABLE_ORDERS, int8pack_mm, scaled_mm
 from ucutlass.reference.rounding import round_operand
 
 _SUMS = {"add", "sub", "rsub"}
@@ -24,7 +24,7 @@ class AsOnGpu(TorchDispatchMode):
 
     They add a number to a half tensor without rounding it first, and they do round a threshold. With `tf32`,
     convolutions are rounded as cuDNN's are by default; its depthwise kernels do not use TF32. Where torch
-    leaves the order of a topk's equal elements open, the earlier comes first. A CPU has no `_scaled_mm` with
+    leaves the order of a sort's equal elements open, the earlier comes first. A CPU has no `_scaled_mm` with
     a scale for each block, and its `_weight_int8pack_mm` crashes on rows that are not aligned. Both are
     computed here.
     """
@@ -42,8 +42,8 @@ class AsOnGpu(TorchDispatchMode):
             return args[0].copy_(wide) if name.endswith("_") else wide.to(*dtypes)
         if is_half and name.removesuffix("_") == "threshold":
             args = (args[0], args[0].new_tensor(args[1]).item(), *args[2:])
-        if func is torch.ops.aten.topk.default:
-            return stable_topk(*args, **kwargs)
+        if func in STABLE_ORDERS:
+            return STABLE_ORDERS[func](*args, **kwargs)
         if name == "_scaled_mm" and (
             args[2].itemsize == 1 or args[2].shape[1:] > (1,) or args[3].shape[:-1] > (1,)
         ):

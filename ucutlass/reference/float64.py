@@ -1,6 +1,6 @@
 """Runs torch code in float64 throughout."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,15 +44,25 @@ def _grouped_mm(a: Any, b: Any, offs: Any = None, *_: Any, **options: Any) -> An
     return a @ b if offs is None else multiply_groups(a, b, offs)
 
 
-def stable_topk(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any, **options: Any) -> Any:
-    """torch leaves the order of equal elements open. This takes the earlier first, as the sort stage does."""
-    ordered = x.sort(stable=True, dim=dim, descending=largest)
+def _stable_sort(x: torch.Tensor, dim: int = -1, descending: bool = False, **options: Any) -> Any:
+    return tuple(x.sort(stable=True, dim=dim, descending=descending))
+
+
+def _stable_topk(
+    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any, **options: Any
+) -> Any:
+    ordered = _stable_sort(x, dim, largest)
     return tuple(each.narrow(dim, 0, k).contiguous() if x.dim() else each for each in ordered)
 
 
+# torch leaves the order of equal elements open. These take the earlier first, as the sort stage does.
+STABLE_ORDERS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.sort.default: _stable_sort,
+    torch.ops.aten.sort.stable: _stable_sort,
+    torch.ops.aten.topk.default: _stable_topk,
+}
 # torch has the products in narrow types only.
 _IN_FLOAT64 = {
-    "aten::topk": stable_topk,
     "aten::_scaled_mm": scaled_mm,
     "aten::_weight_int8pack_mm": int8pack_mm,
     "aten::_grouped_mm": _grouped_mm,
@@ -69,7 +79,7 @@ class _Widen(TorchDispatchMode):
             is_narrow = isinstance(value, torch.Tensor) and is_real(value)
             return value.double() if is_narrow and not func._schema.is_mutable else value
 
-        function: Any = _IN_FLOAT64.get(func._schema.name, func)
+        function: Any = STABLE_ORDERS.get(func) or _IN_FLOAT64.get(func._schema.name, func)
         return function(*tree_map(widen, args), **tree_map(widen, kwargs or {}))
 
 

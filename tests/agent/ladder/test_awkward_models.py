@@ -172,3 +172,11 @@ def test_floats_are_refused_where_the_program_does_not_hold_for_them(called_with
     _, ours, _, floats = called_with_floats(forward, second)
     with pytest.raises(RuntimeError, match=r"y\d? is torch\.float32, but the kernels were made for"):
         ours(*floats)
+
+
+@pytest.mark.parametrize("order", ["x.sort(-1, True)[1]", "x.argsort()"])
+def test_the_open_order_of_equal_elements_is_not_held_against_a_sort(write_problem, order):
+    workload = Workload(
+        load_problem(write_problem(f"return x.cumsum(1).gather(1, {order})", sizes=(3, 600, 8)))
+    )
+    assert ladder.check(format_program(plan(workload).program), workload, "equivalent").failure is None

@@ -232,6 +232,10 @@ def loop(llm_server, monkeypatch, tmp_path):
     return Loop(llm_server, monkeypatch, tmp_path / "run")
 
 
+# Ray reads the token once in a process, so all the clusters that a test process joins share it.
+RAY_TOKEN = secrets.token_hex(32)
+
+
 @pytest.fixture
 def ray_cluster(stand_in, monkeypatch):
     """The address of a local cluster, whose workers run the sitecustomize.py in the folder `stand_in`."""
@@ -240,7 +244,7 @@ def ray_cluster(stand_in, monkeypatch):
         "ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "USAGE_STATS_ENABLED": "0",
         "AUTH_MODE": "token",
-        "AUTH_TOKEN": secrets.token_hex(32),
+        "AUTH_TOKEN": RAY_TOKEN,
         # A loaded machine must not look like a dead node, nor like one that is out of memory.
         "health_check_failure_threshold": "100",
         "raylet_start_wait_time_s": "300",

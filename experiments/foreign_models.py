@@ -107,7 +107,7 @@ def main() -> int:
     try:
         return int(not all([matches(name, options.precision, device) for name in options.models or MODELS]))
     except ModuleNotFoundError as error:
-        print(f"{error.name} is missing: pip install transformers torchvision", file=sys.stderr)
+        print(f"error: {error}\nhint: pip install transformers torchvision", file=sys.stderr)
         return 3
 
 

@@ -187,7 +187,7 @@ def _step_of(
     window = shapes[0][1] // args[1] if op == "group_norm" and len(shapes[0]) == 2 else 0
     names = list(declared) or [""] * len(args)
     form: list[object] = [str(target), [(tensor.dtype, tensor.dim()) for tensor in results]]
-    sizes = (*_SIZE_ARGUMENTS, *["output_size"] * op.startswith("upsample"))
+    sizes = (*_SIZE_ARGUMENTS, *["output_size"] * ("upsample" in op))
     scalars: list[float] = []
     operands: list[Shape] = []
     for name, argument in [*zip(names, args, strict=False), *kwargs.items()]:

@@ -114,7 +114,7 @@ def _is_expressible(prober: Prober, small: ShapeTrace, sizes: Sizes) -> bool:
         if len(loose) > 1 if old.op in RESHAPES else old.op in _SIZED and loose & changed:
             return False
         # A resampled length may also come from a factor, which torch applies in floats.
-        if loose and old.op.startswith("upsample"):
+        if loose and "upsample" in old.op:
             return False
     return True
 

@@ -183,7 +183,8 @@ _ROWS: tuple[tuple[str, Rule], ...] = (
         Rule(_FREE, linear=True),
     ),
     (
-        f"{GATHERS} pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d",
+        f"{GATHERS} pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d "
+        "upsample_nearest_exact1d upsample_nearest_exact2d upsample_nearest_exact3d",
         Rule(_FREE, _gathered, linear=True),
     ),
     (indexing.SCATTERS, Rule(_scatter, indexing.scatter_reads)),

@@ -235,8 +235,10 @@ def _resampled_shape(a: Given) -> Shape:
     return shape
 
 
-def _nearest(a: Given) -> Value:
-    x, shape = a["input"], _resampled_shape(a)
+def _nearest(a: Given, mode: str) -> Value:
+    """`nearest-exact` measures from the centre of an element, and `nearest` from its start."""
+    require("input" in a)
+    x, shape, centred = a["input"], _resampled_shape(a), int(mode == "nearest-exact")
 
     def change(axis: int, own: Value) -> Value:
         if axis < 2 - x.rank:
@@ -246,12 +248,16 @@ def _nearest(a: Given) -> Value:
         lengths = zip(old.pair, new.pair, strict=True)
         for (before, after), dtype in itertools.product(lengths, (torch.float32, torch.float64)):
             theirs = F.interpolate(
-                torch.arange(before, dtype=dtype)[None, None], None if factor else after, factor
+                torch.arange(before, dtype=dtype)[None, None], None if factor else after, factor, mode
             )
-            require(torch.equal(theirs.flatten().long(), torch.arange(after) * before // after))
+            ours = (2 * torch.arange(after) + centred) * before // (2 * after)
+            require(torch.equal(theirs.flatten().long(), ours))
         if factor and factor == int(factor):
             return combined("floor_divide", own, int(factor))
-        return combined("floor_divide", combined("mul", own, old), new)
+        own = combined("add", combined("mul", own, 1 + centred), centred)
+        return combined(
+            "floor_divide", combined("mul", own, old), combined("mul", count(x, new), 1 + centred)
+        )
 
     return _rearranged(x, shape, change)
 
@@ -313,7 +319,11 @@ MOVEMENTS: dict[str, Callable[[Given], Any]] = {
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
     **dict.fromkeys(("repeat", "tile"), _repeat),
     **dict.fromkeys(("pad", "constant_pad_nd"), _pad),
-    **{f"upsample_nearest{rank}d": lambda a: _nearest(a) if "input" in a else None for rank in (1, 2, 3)},
+    **{
+        f"{name}{rank}d": functools.partial(_nearest, mode=mode)
+        for name, mode in (("upsample_nearest", "nearest"), ("_upsample_nearest_exact", "nearest-exact"))
+        for rank in (1, 2, 3)
+    },
     **{
         f"upsample_{name}": lambda a: _linear(a) if "input" in a else None
         for name in ("linear1d", "bilinear2d", "trilinear3d")
@@ -325,5 +335,6 @@ MOVEMENTS: dict[str, Callable[[Given], Any]] = {
     "repeat_interleave": _repeat_interleave,
     "arange": _arange,
     "linspace": _linspace,
+    "logspace": lambda a: call("pow", a["base"], _linspace(a)),
     "eye": _eye,
 }

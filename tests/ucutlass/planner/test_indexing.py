@@ -70,6 +70,12 @@ CASES = {
         {"x": "BCMK", "y": "BC42"},
         1,
     ),
+    "nearest from centres": (
+        "F.interpolate(x, None, 2, 'nearest-exact'), F.interpolate(y, (3, 5), mode='nearest-exact')",
+        {"x": "BCMK", "y": "BC42"},
+        2,
+    ),
+    "logspace": ("x * torch.logspace(-1, 1, K) + torch.logspace(0, 3, K, 2)", {"x": "MK"}, 1),
     "bilinear": ("F.interpolate(x, scale_factor=1.5, mode='bilinear')", {"x": "BC4K"}, 1),
     "aligned trilinear": (
         "F.interpolate(x, (5, K, 3), mode='trilinear', align_corners=True)",

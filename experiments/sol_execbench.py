@@ -78,13 +78,17 @@ def _causes(flow: Dataflow, work: Work, published_ms: float) -> Iterator[tuple[s
     yield "the same", 1 / CLOSE <= bound_of_work(work, GPUS["b200"]).sol_ms / published_ms <= CLOSE
     yield "their rates", is_close(theirs(flops, work.bytes))
     yield "also one width for all elements", is_close(theirs(flops, moved))
-    yield "also their count of products", is_close(theirs(_flops_by_their_rules(flow), moved))
+    yield (
+        "also their count of products",
+        is_close(by_their_count := theirs(_flops_by_their_rules(flow), moved)),
+    )
     yield "also exact algebra", is_close(theirs(work.after_algebra().matrix_flops, moved))
     yield "the products' time alone", bool(flops) and is_close(theirs(flops, 0))
     least = floor.input_bytes + floor.weight_bytes + floor.written_bytes
     yield "below the unavoidable traffic", theirs(0, least) > most
     unfused = theirs(flops, sum(op.bytes for op in work.ops))
     yield "between the fused and the unfused bound", theirs(flops, moved) < published_ms <= unfused
+    yield "between their count of products and ours", by_their_count < published_ms <= theirs(flops, moved)
 
 
 def explanation(graph: ExportedProgram, work: Work, published_ms: float) -> str:

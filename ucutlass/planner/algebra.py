@@ -224,6 +224,9 @@ def _simplest(args: list[Value], shape: Shape) -> list[Value]:
 def _pointwise(op: str, args: list[Value], dtype: str) -> Value:
     shape = joined(*(arg.shape for arg in args))
     args = _simplest(args, shape)
+    if dtype == "bool" and op in KEEPING_BOOL and any(arg.dtype != "bool" for arg in args[op == "where" :]):
+        # A filled tensor has become a number. The language has no literal for a truth, and gives integers.
+        return call("ne", _pointwise(op, args, "i64"), 0)
     for arg in () if op in POSITIONAL else args:
         if (
             arg.shape == shape

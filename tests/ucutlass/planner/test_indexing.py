@@ -75,6 +75,12 @@ CASES = {
         {"x": "BCMK", "y": "BC42"},
         2,
     ),
+    "filled masks": (
+        "b = torch.ones_like(x, dtype=torch.bool); "
+        "~(b & (x > 0)) * x, ~(x.new_zeros((), dtype=b.dtype) | (x > 0))",
+        {"x": "MK"},
+        2,
+    ),
     "logspace": ("x * torch.logspace(-1, 1, K) + torch.logspace(0, 3, K, 2)", {"x": "MK"}, 1),
     "bilinear": ("F.interpolate(x, scale_factor=1.5, mode='bilinear')", {"x": "BC4K"}, 1),
     "aligned trilinear": (

@@ -12,10 +12,10 @@ from ucutlass.planner.aten import einsum_letters
 
 # A span `(low, high)` says that an axis has the same slice at all positions with one `i % low` and one
 # `i // high`. `x.repeat(4)` has `(len(x), 4 * len(x))`, and `x.repeat_interleave(4)` has `(1, 4)`.
-Spans = tuple[tuple[int, int], ...]
+Spans = tuple[tuple[int, float], ...]
 Repeats = Mapping[Value, tuple[Spans, ...]]
 
-_COPIES = ("to", "to_copy", "type_as", "clone", "contiguous")
+_COPIES = ("to", "to_copy", "type_as", "clone", "contiguous", "flip", "roll")
 _REPETITIONS = ("repeat", "tile", "cat", "concat")
 _RESHAPES = ("reshape", "reshape_as", "flatten")
 _ALONG_ROWS = ("linear", "layer_norm", "rms_norm")
@@ -73,7 +73,7 @@ def _scaled(spans: Spans, factor: int) -> Spans:
 
 
 def _overlap(first: Spans, second: Spans) -> Spans:
-    """Where the spans do not divide each other this finds too many copies, which only lowers a bound."""
+    """It is exact where the ends of the spans divide each other, and otherwise an estimate."""
     pairs = ((math.lcm(a, c), min(b, d)) for a, b in first for c, d in second)
     return tuple((low, high) for low, high in pairs if low < high)
 
@@ -92,7 +92,7 @@ def _viewed(
     """Each axis takes the parts of the source's spans that lie within it, counted in elements of memory."""
     spans = tuple(x for each, step in zip(old, old_strides, strict=True) for x in _scaled(each, step))
     return tuple(
-        tuple((low // step, high // step) for low, high in _overlap(spans, _scaled(_whole(size), step)))
+        tuple((low // step, high / step) for low, high in _overlap(spans, _scaled(_whole(size), step)))
         if step
         else _whole(size)
         for size, step in zip(value.shape, strides, strict=True)

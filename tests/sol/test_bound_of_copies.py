@@ -100,6 +100,8 @@ def overwritten(x, w):
         (lambda x, w: x.repeat(1, 2) @ w.repeat_interleave(2, 1).T, 1 / 4),
         (lambda x, w: F.linear(x.repeat(2, 1) * x.repeat_interleave(2, 0), w), 1),
         (lambda x, w: F.linear(x.repeat(4, 1)[:M], w), 1),
+        (lambda x, w: F.linear(x.repeat(2, 1).flip(0).roll(3, 0), w), 1 / 2),
+        (lambda x, w: F.linear(x.repeat_interleave(3, 0)[::2], w), 2 / 3),
         # As in grouped-query attention, each copy meets another matrix.
         (lambda x, w: x.view(4, -1, K) @ w.T.expand(4, -1, -1), 1),
         (lambda x, w: F.linear(x.expand(2, -1, -1) + x.view(2, -1)[:, :1, None], w), 1),

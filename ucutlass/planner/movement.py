@@ -311,6 +311,12 @@ def _linspace(a: Given) -> Value:
     return call("add", call("mul", position(start, size, -1), step), start)
 
 
+def _logspace(a: Given) -> Value:
+    """In a half type torch rounds the exponents too."""
+    require(a.dtype == "f32")
+    return call("pow", a["base"], _linspace(a))
+
+
 def _eye(a: Given) -> Value:
     return call("eq", *positions(a.anchor, a["shape"]))
 
@@ -335,6 +341,6 @@ MOVEMENTS: dict[str, Callable[[Given], Any]] = {
     "repeat_interleave": _repeat_interleave,
     "arange": _arange,
     "linspace": _linspace,
-    "logspace": lambda a: call("pow", a["base"], _linspace(a)),
+    "logspace": _logspace,
     "eye": _eye,
 }

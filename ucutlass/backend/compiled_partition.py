@@ -58,7 +58,9 @@ def _gpu_name() -> str:
 
 def _error(result: Tensor, reference: Tensor) -> float:
     ours, theirs = (tensor.float().nan_to_num(0, 0, 0) for tensor in (result, reference))
-    if not torch.equal(result.float().isfinite(), reference.float().isfinite()):
+    if result.dtype != reference.dtype or not torch.equal(
+        result.float().isfinite(), reference.float().isfinite()
+    ):
         return math.inf
     return ((ours - theirs).norm() / (theirs.norm() + 1e-4 * math.sqrt(theirs.numel() + 1))).item()
 
@@ -118,18 +120,21 @@ class CompiledPartition(nn.Module):
         graph.output([copies[node] for node in self.part.outputs])
         return Candidate(fx.GraphModule(nn.Module(), graph), Placement(ops_of(self.part.nodes), notes))
 
-    def _plan_at(self, trace: int, kept: Set[str]) -> Plan:
-        """Plans one trace, with the next as its counterpart."""
+    def _subgraph(self, trace: int, kept: Set[str]) -> Subgraph:
+        """One trace, with the next as its counterpart."""
         same, part = self.traces.same, self.part
         counterparts = {
             same[n][trace]: same[n][(trace + 1) % len(same[n])] for n in (*part.sources, *part.nodes)
         }
         nodes, outputs = ([same[node][trace] for node in each] for each in (part.nodes, part.outputs))
         sources = {same[node][trace]: path for node, path in self.paths.items()}
-        return plan_subgraph(Subgraph(sources, nodes, outputs, counterparts, frozenset(), kept))
+        return Subgraph(sources, nodes, outputs, counterparts, frozenset(), kept)
 
     def _plan(self, kept: Set[str] = frozenset()) -> Plan:
-        first, *others = (self._plan_at(trace, kept) for trace in range(len(self.traces.sizes)))
+        own, *probes = (self._subgraph(trace, kept) for trace in range(len(self.traces.sizes)))
+        first = plan_subgraph(own)
+        # Which fusions pay is decided at the call's sizes.
+        others = (plan_subgraph(probe, first.plain, is_reviewed=True) for probe in probes)
         if any(_form(other.program) != _form(first.program) for other in others):
             raise DependsOnSizes
         return first

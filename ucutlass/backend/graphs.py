@@ -17,7 +17,15 @@ from ucutlass.backend.compiled_partition import Choices, CompiledPartition
 from ucutlass.backend.fast_paths import DECOMPOSITIONS
 from ucutlass.backend.partition import ops_of, partition
 from ucutlass.backend.placement import Placement, record, warn_once
-from ucutlass.backend.size_ranges import DependsOnSizes, Range, Sizes, Symbols, Traces, ranges_around
+from ucutlass.backend.size_ranges import (
+    DependsOnSizes,
+    Range,
+    Sizes,
+    Symbols,
+    Traces,
+    example_of,
+    ranges_around,
+)
 from ucutlass.planner.nodes import arguments_of, function_of
 from ucutlass.runtime.devices import device_for
 
@@ -25,6 +33,7 @@ MAX_PLANS = 64
 OTHER_TENSOR = "a tensor of another class or layout"
 TOO_MANY_PLANS = f"a graph has been planned for {MAX_PLANS} sets of sizes, and others stay with PyTorch"
 NO_GPU = "tensors on the CPU stay with PyTorch; move them to a GPU, or set UCUTLASS_EMULATE=1"
+_CONVERT = torch.ops.prims.convert_element_type.default
 
 
 class _OfTensors(nn.Module):
@@ -43,6 +52,17 @@ def _is_weight(node: fx.Node, tensor: Tensor) -> bool:
     """A batch norm writes its running vectors and leaves no record, so nothing derived from those is kept."""
     is_buffer = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type") and tensor.dim() > 1
     return isinstance(tensor, nn.Parameter) or bool(is_buffer)
+
+
+def _is_number(node: fx.Node) -> bool:
+    """torch.compile passes a float that may change as a tensor, and reads it back with item().
+
+    AOTAutograd converts that tensor instead.
+    """
+    if (given := node.meta.get("grapharg")) is not None:
+        return given.pass_arg_as_tensor and all(user.target == "item" for user in node.users)
+    x, uses = example_of(node), {user.target for user in node.users}
+    return uses == {_CONVERT} and (x.dim(), x.dtype, x.device.type) == (0, torch.float64, "cpu")
 
 
 def _device(tensors: Sequence[Tensor]) -> torch.device:
@@ -117,13 +137,7 @@ class CompiledGraph:
         # The new sets of sizes that got no range, since the last one that did.
         self.misses = 0
         self.placeholders = module.graph.find_nodes(op="placeholder")
-        # torch.compile passes a float that may change as a tensor, and reads it back with item().
-        self.numbers = [
-            node.meta.get("grapharg") is not None
-            and node.meta["grapharg"].pass_arg_as_tensor
-            and all(user.target == "item" for user in node.users)
-            for node in self.placeholders
-        ]
+        self.numbers = list(map(_is_number, self.placeholders))
         # export would hide all that lies between two switches of the gradient mode in one opaque op.
         self.switches = [node for node in module.graph.nodes if node.target is torch._C._set_grad_enabled]
 
@@ -185,12 +199,20 @@ class CompiledGraph:
         return self.eager
 
     def _export(self, values: Sequence[Any]) -> ExportedProgram:
+        def converted(x: Any, dtype: torch.dtype) -> Tensor:
+            return (
+                x.to(dtype) if isinstance(x, Tensor) else torch.full((), x.item(), dtype=dtype, device=device)
+            )
+
+        device = _device([value for value in values if isinstance(value, Tensor)])
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in self.eager.graph.nodes:
             if node not in self.switches:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
                 copies[node].meta, copies[node].type = {}, None
-                if not node.kwargs:
+                if node.target is _CONVERT:
+                    copies[node].target = converted
+                elif not node.kwargs:
                     copies[node].target = DECOMPOSITIONS.get(node.target, node.target)
         fixed = [
             SimpleNamespace(item=lambda value=value: value) if number else value

@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     """`rewrites` name the exact rewrites that were applied.
 
     `origins` gives, for each stage by its name, the graph's nodes whose work it does. PyTorch runs those
-    that are `left`.
+    that are `left`. `plain` is as for `plan_subgraph`.
     """
 
     program: ir.Program
@@ -52,6 +52,7 @@ class Plan(NamedTuple):
     warnings: tuple[str, ...]
     origins: Mapping[str, frozenset[str]]
     left: Set[str]
+    plain: Set[str] = frozenset()
 
 
 def _ordered(fuser: Fuser) -> list[Group]:
@@ -266,17 +267,20 @@ class _Writer:
         return ir.Program(dims, tuple(inputs), tuple(params), statements, returns)
 
 
-def plan_subgraph(subgraph: Subgraph, plain: Set[str] = frozenset()) -> Plan:
-    """The convolutions of the nodes `plain` get only a pointwise epilogue. `unfusing` names the rest."""
+def plan_subgraph(subgraph: Subgraph, plain: Set[str] = frozenset(), is_reviewed: bool = False) -> Plan:
+    """The convolutions of the nodes `plain` get only a pointwise epilogue. `unfusing` names the rest.
+
+    Fusions that do not fit or do not pay are added to them, unless the set `is_reviewed` already.
+    """
     writer = _Writer(GraphReader(subgraph), plain)
     # A stage must have a result, and a batch norm that is run for its statistics alone has none.
     idle = {unit.stored[0].origin for unit in writer.units if all(v.kind == "update" for v in unit.stored)}
     if idle:
-        return plan_subgraph(replace(subgraph, kept={*subgraph.kept, *idle}), plain)
+        return plan_subgraph(replace(subgraph, kept={*subgraph.kept, *idle}), plain, is_reviewed)
     members = [member for unit in writer.units for member in unit.members]
     rewrites = dict.fromkeys(member.rewrite for member in members if member.rewrite)
     program = with_layouts(writer.program())
-    unfit = set(misfits(program))
+    unfit = set() if is_reviewed else set(misfits(program))
     units = (unit for unit in writer.units if unfit.intersection(map(writer.names.get, unit.stored)))
     if unfused := {unfusing(unit.members) for unit in units} - plain:
         return plan_subgraph(subgraph, plain | unfused)
@@ -294,7 +298,7 @@ def plan_subgraph(subgraph: Subgraph, plain: Set[str] = frozenset()) -> Plan:
     warnings = tuple(LEFT_DROPOUT if is_left else LIVE_DROPOUT for is_left in sorted(are_left))
     if any(member.op in ("draw_uniform", "draw_normal") for member in members):
         warnings += (OUR_DRAWS,)
-    return Plan(program, tuple(rewrites), warnings, origins, writer.reader.left)
+    return Plan(program, tuple(rewrites), warnings, origins, writer.reader.left, plain)
 
 
 def plan_graph(

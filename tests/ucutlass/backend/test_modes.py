@@ -124,6 +124,18 @@ def test_a_size_that_gets_no_range_does_not_keep_later_ones_from_it(simulated):
     assert len(placements_over(shifted, [(3, n, 24) for n in (2, 9, 10, 11, 2)])) == 2
 
 
+def test_a_fusion_that_pays_only_at_some_sizes_does_not_prevent_a_range(simulated, monkeypatch):
+    monkeypatch.setattr("ucutlass.planner.conv_review._pays", lambda conv, _: conv.batch < 8)
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.MaxPool2d(2))
+    assert len(placements_over(model, [(2, 8, 12, 12), (3, 8, 14, 14), (9, 8, 20, 20)])) == 1
+
+
+def test_a_result_of_another_type_is_a_fault(simulated, monkeypatch):
+    monkeypatch.setattr("ucutlass.backend.compiled_partition._as_in_eager", lambda ys, *_: [ys[0].long()])
+    with pytest.warns(UserWarning, match="fault of ucutlass"):
+        assert not placements_over(lambda x: x > 0, [(3, 5)])[0].program
+
+
 @pytest.fixture
 def replays(monkeypatch):
     """Like a CUDA graph, a replay reads the captured addresses and fills the captured results."""
@@ -207,6 +219,20 @@ def test_a_transformer_blocks_gradients_come_from_our_products_within_the_error_
     placed = ucutlass.placements()
     assert sum((each.program or "").count("with_precision(bf16x3)") for each in placed) == 6 + 12
     assert {op for each in placed for op in each.torch_ops} <= {"aten.ones", "aten.all", "aten.cat"}
+
+
+def test_a_float_attribute_does_not_cut_a_dynamic_training_graph(simulated):
+    class Normed(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y * torch.rsqrt(y.square().mean(-1, True) + self.eps)
+
+    model, x = Normed(24, 16), torch.randn(5, 24)
+    ours = torch.compile(model, backend="ucutlass", dynamic=True, options=FP32)
+    for model.eps in (0.1, 0.5):
+        found, expected = (gradients(side, model.parameters(), x) for side in (ours, model))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+        assert all(each.program and not each.torch_ops for each in ucutlass.placements())
 
 
 @pytest.mark.wide

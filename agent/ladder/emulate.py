@@ -190,8 +190,8 @@ def _against_problem(verdict: Verdict, workload: Workload, source: str, outcomes
         for number, each in enumerate(distances):
             if each.limit < best[number].limit and not outcome.is_all_nan(number):
                 best[number] = each
-    unsigned = [number for number in range(len(best)) if outcomes[1].is_all_nan(number)]
-    signed = references.worst([*found[1], *(found[0][number] for number in unsigned)])
+    all_nan = [number for number in range(len(best)) if outcomes[1].is_all_nan(number)]
+    signed = references.worst([*found[1], *(found[0][number] for number in all_nan)])
     loosest = max(best, key=lambda distance: distance.limit)
     if loosest.limit >= 1 and not allclose:
         raise WrongResult(
@@ -199,7 +199,7 @@ def _against_problem(verdict: Verdict, workload: Workload, source: str, outcomes
             "use a more exact precision or a wider type",
         )
     warnings = list(verdict.warnings)
-    if unsigned:
+    if all_nan:
         warnings.append(
             "signed inputs make a result all NaN, so its error is that on the problem's own inputs"
         )

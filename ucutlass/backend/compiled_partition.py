@@ -58,9 +58,8 @@ def _gpu_name() -> str:
 
 def _error(result: Tensor, reference: Tensor) -> float:
     ours, theirs = (tensor.float().nan_to_num(0, 0, 0) for tensor in (result, reference))
-    if result.dtype != reference.dtype or not torch.equal(
-        result.float().isfinite(), reference.float().isfinite()
-    ):
+    is_finite_alike = torch.equal(result.float().isfinite(), reference.float().isfinite())
+    if result.dtype != reference.dtype or not is_finite_alike:
         return math.inf
     return ((ours - theirs).norm() / (theirs.norm() + 1e-4 * math.sqrt(theirs.numel() + 1))).item()
 
@@ -102,9 +101,9 @@ class CompiledPartition(nn.Module):
     def forward(self, sizes: Sizes, *tensors: Tensor) -> Sequence[Tensor]:
         if self.chosen is None:
             chosen, placement = self._choose(sizes, tensors)
-            self.chosen = (
-                Replayed(chosen, list(map(bool, self.paths.values()))) if self.cuda_graphs else chosen
-            )
+            is_weight = list(map(bool, self.paths.values()))
+            # Once a module is assigned to it, nn.Module would refuse anything else.
+            self.chosen = Replayed(chosen, is_weight) if self.cuda_graphs else chosen
             record(placement)
         return self.chosen(sizes, *tensors)
 

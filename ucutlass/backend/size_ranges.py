@@ -66,10 +66,9 @@ def _quotients(*nodes: fx.Node) -> set[sympy.Expr]:
 
 def _picks_by_rounding(node: fx.Node) -> bool:
     """Nearest resampling by no whole factor. At some sizes torch's floats pick another neighbour."""
-    is_resampling = node.op == "call_function" and _name(node).lstrip("_").startswith(
-        ("interpolate", "upsample")
-    )
-    if not is_resampling or "linear" in (_name(node) + str(node.kwargs.get("mode", node.args[3:4]))):
+    name = _name(node).lstrip("_")
+    is_resampling = node.op == "call_function" and name.startswith(("interpolate", "upsample"))
+    if not is_resampling or "linear" in (name + str(node.kwargs.get("mode", node.args[3:4]))):
         return False
     before, after = (_expressions(x)[: x.dim()] for x in map(example_of, (node.all_input_nodes[0], node)))
     factors = (
@@ -164,12 +163,10 @@ def ranges_around(sizes: Sizes, can_trace: Callable[[Range], bool]) -> Iterator[
     """
     yield Range(sizes, {name: name for name in sizes})
     leaders = {size: name for name, size in sizes.items()}
-    tied, names = (
-        Range(sizes, {name: leaders[size] for name, size in sizes.items()}),
-        frozenset(leaders.values()),
-    )
+    tied = Range(sizes, {name: leaders[size] for name, size in sizes.items()})
     if len(leaders) < len(sizes):
         yield tied
+    names = frozenset(leaders.values())
     pinned = frozenset(name for name in names if not can_trace(replace(tied, pinned=names - {name})))
     if pinned and pinned != names:
         yield replace(tied, pinned=pinned)

@@ -254,10 +254,9 @@ def _nearest(a: Given, mode: str) -> Value:
             require(torch.equal(theirs.flatten().long(), ours))
         if factor and factor == int(factor):
             return combined("floor_divide", own, int(factor))
-        own = combined("add", combined("mul", own, 1 + centred), centred)
-        return combined(
-            "floor_divide", combined("mul", own, old), combined("mul", count(x, new), 1 + centred)
-        )
+        place = combined("add", combined("mul", own, 1 + centred), centred)
+        places = combined("mul", count(x, new), 1 + centred)
+        return combined("floor_divide", combined("mul", place, old), places)
 
     return _rearranged(x, shape, change)
 

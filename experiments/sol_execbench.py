@@ -78,10 +78,8 @@ def _causes(flow: Dataflow, work: Work, published_ms: float) -> Iterator[tuple[s
     yield "the same", 1 / CLOSE <= bound_of_work(work, GPUS["b200"]).sol_ms / published_ms <= CLOSE
     yield "their rates", is_close(theirs(flops, work.bytes))
     yield "also one width for all elements", is_close(theirs(flops, moved))
-    yield (
-        "also their count of products",
-        is_close(by_their_count := theirs(_flops_by_their_rules(flow), moved)),
-    )
+    by_their_count = theirs(_flops_by_their_rules(flow), moved)
+    yield "also their count of products", is_close(by_their_count)
     yield "also exact algebra", is_close(theirs(work.after_algebra().matrix_flops, moved))
     yield "the products' time alone", bool(flops) and is_close(theirs(flops, 0))
     least = floor.input_bytes + floor.weight_bytes + floor.written_bytes
